@@ -1,0 +1,1 @@
+"""The kubelet's protocols and files. Nothing here knows what a GPU is."""

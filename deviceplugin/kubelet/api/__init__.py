@@ -1,0 +1,1 @@
+"""Stubs that hack/gen-stubs generates from proto/."""
