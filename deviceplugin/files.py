@@ -1,0 +1,68 @@
+"""File and unix-socket operations that several layers need."""
+
+import contextlib
+import errno
+import os
+import socket
+import stat
+from pathlib import Path
+
+MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
+
+Identity = tuple[int, int, int]
+
+
+def identity(path: Path) -> Identity | None:
+    """Differs when the file was replaced or rewritten; inode numbers alone get reused."""
+    try:
+        info = path.stat()
+    except OSError:
+        return None
+    return info.st_ino, info.st_mtime_ns, info.st_size
+
+
+def read_regular(path: Path, limit: int) -> bytes:
+    """At most `limit` bytes. A FIFO or a device is an error, where `open` would block."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode):
+            raise OSError(errno.EINVAL, "not a regular file", str(path))
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read() if info.st_size < limit else file.read(limit)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash or a power cut the file is the old one or the new one."""
+    draft = path.with_name(f".{path.name}.new")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        remove(draft)
+        raise
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
+
+
+def remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def accepts_connections(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            # EAGAIN is a listener with a full backlog.
+            return probe.connect_ex(str(path)) in (0, errno.EAGAIN, errno.EINPROGRESS)
+        except OSError:
+            return False

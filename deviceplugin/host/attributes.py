@@ -1,0 +1,66 @@
+"""Parses the attribute files of one sysfs device."""
+
+import re
+
+from deviceplugin.host.guard import Guard, Hung
+from deviceplugin.host.snapshot import Trouble
+from deviceplugin.text import cause
+
+TROUBLE_LASTS_AFTER = 3.0
+_HEX = re.compile(rb"0x([0-9a-f]+)")
+_NUMBER = re.compile(rb"[0-9]{1,9}")
+
+
+class Attributes:
+    """`hex`, `number` and `text` raise OSError for a bad file. The optional ones raise only Hung."""
+
+    def __init__(self, guard: Guard, directory: str, gpu: str = "") -> None:
+        self._guard = guard
+        self.directory = directory
+        self._gpu = gpu
+
+    def raw(self, name: str, size: int = 4096) -> bytes:
+        return self._guard.read(self.directory, name, self._gpu, size)
+
+    def hex(self, name: str, digits: int) -> str:
+        content = self.raw(name).strip().lower()
+        match = _HEX.fullmatch(content)
+        if not match or len(match[1]) != digits:
+            raise self._garbled(name, content)
+        return match[1].decode()
+
+    def number(self, name: str) -> int:
+        content = self.raw(name).strip()
+        if not _NUMBER.fullmatch(content):
+            raise self._garbled(name, content)
+        return int(content)
+
+    def text(self, name: str) -> str:
+        content = self.raw(name).strip(b"\0 \t\r\n")
+        if not content:
+            raise self._garbled(name, content)
+        return content.decode(errors="replace")
+
+    def optional_text(self, name: str) -> str:
+        try:
+            return self.raw(name).decode(errors="replace").strip()
+        except Hung:
+            raise
+        except OSError:
+            return ""
+
+    def optional_number(self, name: str) -> int | None:
+        """None for a negative number too, which is how the kernel says unknown."""
+        content = self.optional_text(name).encode()
+        return int(content) if _NUMBER.fullmatch(content) else None
+
+    def _garbled(self, name: str, content: bytes) -> OSError:
+        problem = f"unexpected content {content[:32]!r}" if content else "it is empty"
+        return OSError(0, problem, f"{self.directory}/{name}")
+
+
+def trouble_from(error: OSError, earlier: Trouble | None, now: float) -> Trouble:
+    since = earlier.since if earlier else now
+    where = f" {error.filename}" if error.filename else ""
+    message = f"cannot read{where}: {cause(error)}"
+    return Trouble(message, since, isinstance(error, Hung), now - since >= TROUBLE_LASTS_AFTER)

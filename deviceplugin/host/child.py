@@ -1,0 +1,106 @@
+"""Runs a helper process that may hang beyond killing, and never two of one kind."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import subprocess
+import sys
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+
+_EXIT_WAIT = 1.0
+_MAX_LINE = 1 << 20
+
+
+class ChildError(Exception):
+    pass
+
+
+class StillRunning(ChildError):
+    pass
+
+
+class ChildSlot:
+    """The child inherits a lock on `lock_path`, so one left stuck by an earlier daemon counts too."""
+
+    def __init__(self, module: str, lock_path: Path) -> None:
+        self._module = module
+        self._lock_path = lock_path
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def locked_elsewhere(self) -> bool:
+        try:
+            for lock in self._take_lock():
+                os.close(lock)
+        except StillRunning:
+            return True
+        return False
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+
+    async def lines(self, arguments: Sequence[str], deadline: float | None) -> AsyncGenerator[bytes]:
+        """Yields the child's output. It is killed if silent for `deadline`, or when the caller stops."""
+        process = self._start(arguments)
+        reader = asyncio.StreamReader(limit=_MAX_LINE)
+        transport = None
+        try:
+            transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+                lambda: asyncio.StreamReaderProtocol(reader), process.stdout
+            )
+            while line := await asyncio.wait_for(reader.readline(), deadline):
+                yield line
+            await self._exit()
+        except TimeoutError:
+            raise ChildError(f"gave no answer in {deadline:g} s") from None
+        finally:
+            process.kill()
+            if transport:
+                transport.close()
+            await self._exit()
+        if status := process.returncode:
+            raise ChildError(f"died of signal {-status}" if status < 0 else f"exited with status {status}")
+
+    async def _exit(self) -> None:
+        # Polled, because waiting would hold a thread for as long as the child is stuck.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_WAIT):
+                while self.busy:
+                    await asyncio.sleep(0.01)
+
+    def _start(self, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
+        if self.busy:
+            raise StillRunning("is still stuck")
+        locks = self._take_lock()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", self._module, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                pass_fds=locks,
+            )
+        except OSError as error:
+            raise ChildError(f"could not start: {error}") from error
+        finally:
+            for lock in locks:
+                os.close(lock)
+        return self._process
+
+    def _take_lock(self) -> list[int]:
+        try:
+            lock = os.open(self._lock_path, os.O_RDONLY | os.O_CREAT, 0o600)
+        except OSError:
+            return []  # without a state directory, `busy` alone guards
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(lock)
+            raise StillRunning("of another process is still running") from None
+        return [lock]

@@ -1,0 +1,111 @@
+"""File events, through watchdog. They only prompt a look, so a lost one costs one interval."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from watchdog import events
+from watchdog.observers import Observer
+from watchdog.observers.api import BaseObserver, ObservedWatch
+
+from deviceplugin.model import Coverage
+from deviceplugin.text import cause
+
+# Without a filter, each write to /dev/null would be an event.
+_ENTRIES: list[type[events.FileSystemEvent]] = [
+    events.FileCreatedEvent,
+    events.FileDeletedEvent,
+    events.FileMovedEvent,
+    events.DirCreatedEvent,
+    events.DirDeletedEvent,
+    events.DirMovedEvent,
+]
+
+
+class _Active(NamedTuple):
+    watch: ObservedWatch
+    inode: int
+    # An open descriptor keeps the inode number from going to the directory's successor.
+    descriptor: int
+
+
+class _Target(events.FileSystemEventHandler):
+    """Runs its callback on the loop, once for any number of events that arrive meanwhile."""
+
+    def __init__(self, path: Path, callback: Callable[[], None], writes: bool) -> None:
+        self.path = path
+        self.filter = [*_ENTRIES, events.FileModifiedEvent] if writes else _ENTRIES
+        self.active: _Active | None = None
+        self._callback = callback
+        self._loop = asyncio.get_running_loop()
+        self._pending = False
+
+    def dispatch(self, event: events.FileSystemEvent) -> None:
+        if not self._pending:
+            self._pending = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._pending = False
+        self._callback()
+
+
+class FileEvents:
+    def __init__(self) -> None:
+        self._observer: BaseObserver | None = None
+        self._targets: list[_Target] = []
+        self.coverage = Coverage("file-events", "idle")
+
+    def watch(self, path: Path, callback: Callable[[], None], writes: bool = False) -> None:
+        """Takes effect at the first `maintain` that finds the path."""
+        self._targets.append(_Target(path, callback, writes))
+
+    def maintain(self) -> None:
+        """Follows paths that appeared or were replaced, and revives watches that died."""
+        problem = None
+        for target in self._targets:
+            try:
+                self._follow(target)
+            except (OSError, RuntimeError) as error:
+                problem = f"cannot watch {target.path} ({cause(error)}); it is seen by the periodic check"
+        self.coverage = Coverage("file-events", "reduced" if problem else "working", problem or "")
+
+    def _running_observer(self) -> BaseObserver:
+        if self._observer is None or not self._observer.is_alive():
+            for target in self._targets:
+                self._release(target)
+            self._observer = Observer()
+            self._observer.start()
+        return self._observer
+
+    def _follow(self, target: _Target) -> None:
+        observer = self._running_observer()
+        try:
+            inode = os.stat(target.path).st_ino
+        except (FileNotFoundError, NotADirectoryError):
+            self._release(target)
+            return
+        active = target.active
+        alive = active and any(e.watch == active.watch and e.is_alive() for e in observer.emitters)
+        if active and alive and active.inode == inode:
+            return
+        self._release(target)
+        descriptor = os.open(target.path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            watch = observer.schedule(target, os.path.realpath(target.path), event_filter=target.filter)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        target.active = _Active(watch, os.fstat(descriptor).st_ino, descriptor)
+        target.dispatch(events.DirCreatedEvent(str(target.path)))  # for what happened while unwatched
+
+    def _release(self, target: _Target) -> None:
+        if target.active and self._observer:
+            with contextlib.suppress(KeyError, OSError):
+                self._observer.unschedule(target.active.watch)
+            os.close(target.active.descriptor)
+        target.active = None

@@ -1,0 +1,131 @@
+"""Runs a scan on a thread, and survives a read that never returns.
+
+A read of sysfs can block for as long as a VM holds a device, and nothing can interrupt it. When one
+overruns, its thread is left behind and the scan starts again on a new thread, where reads of that
+device fail at once. So a stuck device costs one thread, however long it stays stuck.
+"""
+
+import asyncio
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+READ_DEADLINE = 0.25
+# A lock in the driver hangs all of a GPU's VFs alike; do not spend a thread on each.
+MAX_STUCK_PER_GPU = 2
+_PAGE = 4096
+
+
+class Hung(OSError):
+    pass
+
+
+class _Abandoned(BaseException):
+    """Ends a thread whose read came back after the scan went on without it."""
+
+
+class _Read(NamedTuple):
+    device: str
+    gpu: str
+    path: str
+    started: float
+
+
+def _read(path: str, size: int) -> bytes | OSError:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return error
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs: queue.SimpleQueue[Callable[[], None]] | None = None
+        self._current: _Read | None = None
+        self._stuck: dict[str, _Read] = {}
+        # Results that came too late for their scan. Using them lets a slow device pass.
+        self._late: dict[str, bytes] = {}
+
+    def read(self, directory: str, name: str, gpu: str = "", size: int = _PAGE) -> bytes:
+        """For use by the function given to `run`. Raises OSError, or its subclass Hung."""
+        path = f"{directory}/{name}"
+        with self._lock:
+            if self._stuck:
+                self._refuse_if_stuck(directory, gpu)
+            if self._late and path in self._late:
+                return self._late[path]
+            self._current = attempt = _Read(directory, gpu, path, time.monotonic())
+        result = _read(path, size)
+        with self._lock:
+            if self._current is not attempt:
+                del self._stuck[directory]
+                if isinstance(result, bytes):
+                    self._late[path] = result
+                raise _Abandoned
+            self._current = None
+        if isinstance(result, OSError):
+            raise result
+        return result
+
+    def _refuse_if_stuck(self, directory: str, gpu: str) -> None:
+        stuck = self._stuck.get(directory)
+        same_gpu = [read for read in self._stuck.values() if gpu and read.gpu == gpu]
+        if stuck is None and len(same_gpu) >= MAX_STUCK_PER_GPU:
+            stuck = same_gpu[0]
+        if stuck is not None:
+            raise Hung(0, "the read hangs", stuck.path)
+
+    async def run(self, scan: Callable[[], T]) -> T:
+        """`scan` may be cut short at any read and called again. One call at a time."""
+        while True:
+            used = list(self._late)
+            outcome = self._submit(scan)
+            while not outcome.done() and not self._abandon_overdue_read():
+                await asyncio.wait([outcome], timeout=READ_DEADLINE / 2)
+            if outcome.done():
+                for path in used:
+                    del self._late[path]
+                return outcome.result()
+
+    def _submit(self, scan: Callable[[], T]) -> asyncio.Future[T]:
+        loop = asyncio.get_running_loop()
+        outcome: asyncio.Future[T] = loop.create_future()
+
+        def job() -> None:
+            try:
+                loop.call_soon_threadsafe(outcome.set_result, scan())
+            except Exception as error:
+                loop.call_soon_threadsafe(outcome.set_exception, error)
+
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=_work, args=(self._jobs,), name="scan", daemon=True).start()
+        self._jobs.put(job)
+        return outcome
+
+    def _abandon_overdue_read(self) -> bool:
+        with self._lock:
+            read = self._current
+            if read is None or time.monotonic() - read.started < READ_DEADLINE:
+                return False
+            self._stuck[read.device] = read
+            self._current = self._jobs = None
+            return True
+
+
+def _work(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
+    try:
+        while True:
+            jobs.get()()
+    except _Abandoned:
+        pass

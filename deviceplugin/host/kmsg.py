@@ -1,0 +1,97 @@
+"""Follows the kernel log in /dev/kmsg."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from deviceplugin.model import Coverage
+from deviceplugin.text import cause
+
+_log = logging.getLogger(__name__)
+
+_RECORD = re.compile(rb"([0-9]{1,9}),([0-9]{1,20}),[0-9]+,[^;]*;(.*)", re.DOTALL)
+_ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
+_READ_SIZE = 8192  # no record is longer
+_BATCH = 512
+_MAX_BACKLOG = 200_000
+
+
+class Record(NamedTuple):
+    sequence: int
+    text: str
+
+
+def parse_record(line: bytes) -> Record | None:
+    """None for a continuation line, and for any facility but 0: user space can write the others."""
+    match = _RECORD.fullmatch(line)
+    if not match or int(match[1]) >> 3:
+        return None
+    text = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), match[3])
+    return Record(int(match[2]), text.decode(errors="replace"))
+
+
+class KernelLog:
+    """`on_records` gets a batch, and whether it is the backlog that was there when the log was opened."""
+
+    def __init__(self, path: Path, on_records: Callable[[list[Record], bool], None]) -> None:
+        self._path = path
+        self._on_records = on_records
+        self._descriptor: int | None = None
+        self._partial = b""
+        self.coverage = Coverage("kernel-log", "idle")
+
+    @property
+    def readable(self) -> bool:
+        return self._descriptor is not None
+
+    def maintain(self) -> None:
+        if self._descriptor is not None:
+            self.drain()
+            return
+        try:
+            self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            self._report_down(error)
+            return
+        self.coverage = Coverage("kernel-log", "working")
+        with contextlib.suppress(PermissionError):  # a regular file cannot be polled; file events cover it
+            asyncio.get_running_loop().add_reader(self._descriptor, self.drain)
+        backlog = self._read(_MAX_BACKLOG)
+        if self.readable:
+            self._on_records(backlog, True)
+
+    def drain(self) -> None:
+        if records := self._read(_BATCH):
+            self._on_records(records, False)
+
+    def _read(self, limit: int) -> list[Record]:
+        records: list[Record] = []
+        while self._descriptor is not None and (limit := limit - 1) >= 0:
+            try:
+                chunk = os.read(self._descriptor, _READ_SIZE)
+            except BlockingIOError:
+                break
+            except BrokenPipeError:
+                _log.warning("the kernel log overran; some records were lost")
+                continue
+            except OSError as error:
+                asyncio.get_running_loop().remove_reader(self._descriptor)
+                os.close(self._descriptor)
+                self._descriptor, self._partial = None, b""
+                self._report_down(error)
+                break
+            if not chunk:
+                break
+            *lines, rest = (self._partial + chunk).split(b"\n")
+            self._partial = rest[:_READ_SIZE]
+            records.extend(filter(None, map(parse_record, lines)))
+        return records
+
+    def _report_down(self, error: OSError) -> None:
+        detail = f"cannot read {self._path} ({cause(error)}); failed resets, wakes and vGPU starts go unseen"
+        self.coverage = Coverage("kernel-log", "reduced", detail)

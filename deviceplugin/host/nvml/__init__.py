@@ -1,0 +1,1 @@
+"""NVIDIA's management library, used only from child processes because it can hang or crash."""

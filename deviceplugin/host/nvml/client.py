@@ -1,0 +1,64 @@
+"""Drives the NVML helper."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from deviceplugin.host.child import ChildError, ChildSlot
+from deviceplugin.host.nvml.messages import Begin, Message, Reading, Unusable
+
+_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+
+
+def helper_slot(state_dir: Path, purpose: str) -> ChildSlot:
+    return ChildSlot("deviceplugin.host.nvml.helper", state_dir / f"nvml-{purpose}.lock")
+
+
+async def messages(
+    slot: ChildSlot, mode: str, library: Path, gpus: Sequence[str], deadline: float
+) -> AsyncGenerator[Message]:
+    async with contextlib.aclosing(slot.lines([mode, str(library), *gpus], deadline)) as lines:
+        async for line in lines:
+            try:
+                message = _DECODER.decode(line)
+            except (msgspec.DecodeError, UnicodeError):
+                continue  # the library prints to standard output too
+            yield message
+
+
+async def poll(
+    slot: ChildSlot,
+    library: Path,
+    gpus: Sequence[str],
+    deadline: float,
+    on_reading: Callable[[Reading], None],
+) -> str | None:
+    """Reads each GPU. Returns why NVML could not be used, if so.
+
+    A GPU that hangs or crashes the helper is blamed, and a new helper goes on with the rest.
+    """
+    waiting, denied = list(gpus), []
+    while waiting:
+        current = None
+        try:
+            async with contextlib.aclosing(messages(slot, "poll", library, tuple(waiting), deadline)) as stream:
+                async for message in stream:
+                    if isinstance(message, Unusable):
+                        return message.why
+                    if isinstance(message, Begin):
+                        current = message.gpu
+                    elif isinstance(message, Reading):
+                        current = None
+                        waiting.remove(message.gpu)
+                        if message.outcome == "no-permission":
+                            denied.append(message.gpu)
+                        on_reading(message)
+            break
+        except ChildError as error:
+            if current is None:
+                return f"the NVML helper {error}"
+            waiting.remove(current)
+            on_reading(Reading(current, "no-answer", f"the NVML helper {error}"))
+    return f"no permission on /dev/nvidia* for {', '.join(denied)}" if denied else None

@@ -1,0 +1,49 @@
+"""What the NVML helper prints: one JSON message a line."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Unusable(Struct, tag=True):
+    """NVML cannot be used at all. This says nothing about any GPU."""
+
+    why: str
+
+
+class Begin(Struct, tag=True):
+    """Whatever goes wrong next is this GPU's doing."""
+
+    gpu: str
+
+
+class Reading(Struct, tag=True):
+    """None means that the call is not supported or failed, which is no signal."""
+
+    gpu: str
+    outcome: Literal["answered", "lost", "reset-required", "no-handle", "no-answer", "no-permission"] = "answered"
+    detail: str = ""
+    recovery_action: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    retirement_pending: bool | None = None
+    retired_pages: int | None = None
+    ecc_uncorrectable: int | None = None
+    hw_slowdown: bool | None = None
+    mig_on: bool | None = None
+    mig_pending: bool | None = None
+    mig_instances: int | None = None
+    vgpu_types: dict[int, str] = {}
+
+
+class Listening(Struct, tag=True):
+    gpus: list[str]
+
+
+class XidEvent(Struct, tag=True):
+    gpu: str
+    xid: int
+    instance: int | None
+
+
+Message = Unusable | Begin | Reading | Listening | XidEvent

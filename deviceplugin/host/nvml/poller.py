@@ -1,0 +1,68 @@
+"""Polls NVML from a short-lived helper, so that nothing holds a GPU open between polls."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from deviceplugin.host.nvml import client
+from deviceplugin.host.nvml.library import NAME, find_library
+from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.model import Coverage
+
+_SECOND_LOOK = 5.0
+
+
+class NvmlUse(NamedTuple):
+    """What to ask NVML about, and how."""
+
+    gpus: tuple[str, ...]
+    root: Path
+    driver_root: Path
+    interval: float
+    deadline: float
+
+    def library(self) -> Path | None:
+        return find_library(self.root, self.driver_root)
+
+    def no_library(self) -> str:
+        return f"{NAME} is neither on the system nor under {self.driver_root}"
+
+
+class Poller:
+    def __init__(self, state_dir: Path, on_reading: Callable[[Reading], None]) -> None:
+        self.slot = client.helper_slot(state_dir, "poll")
+        self._on_reading = on_reading
+        self._prompted = asyncio.Event()
+        self._outcomes: dict[str, str] = {}
+        self._doubt = False
+        self.coverage = Coverage("nvml", "idle", "not polled yet")
+
+    def prompt(self) -> None:
+        self._prompted.set()
+
+    async def run(self, use: NvmlUse) -> None:
+        while True:
+            self._prompted.clear()
+            self._doubt = False
+            library = use.library()
+            # Last time's culprits go last, in case they leave the helper stuck for good.
+            gpus = sorted(use.gpus, key=lambda gpu: self._outcomes.get(gpu) == "no-answer")
+            if library:
+                problem = await client.poll(self.slot, library, gpus, use.deadline, self._take)
+            else:
+                problem = use.no_library()
+            detail = f"{problem}; memory, MIG and recovery checks are not made" if problem else ""
+            self.coverage = Coverage("nvml", "reduced" if problem else "working", detail)
+            # Even a storm of prompts leaves the driver alone for a while.
+            rest = min(use.interval, _SECOND_LOOK)
+            await asyncio.sleep(rest)
+            if library and not self._doubt:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._prompted.wait(), use.interval - rest)
+
+    def _take(self, reading: Reading) -> None:
+        self._doubt |= reading.outcome == "no-handle" and self._outcomes.get(reading.gpu) != "no-handle"
+        self._outcomes[reading.gpu] = reading.outcome
+        self._on_reading(reading)

@@ -1,0 +1,24 @@
+"""Where the host's files are. A fake node differs from a real one in nothing else."""
+
+from pathlib import Path
+
+
+class HostPaths:
+    def __init__(self, root: Path, dev: Path | None = None) -> None:
+        self.root = root
+        self.sys = root / "sys"
+        self.proc = root / "proc"
+        self.dev = dev or root / "dev"
+        self.pci_devices = self.sys / "bus/pci/devices"
+        self.pci_drivers = self.sys / "bus/pci/drivers"
+        self.mdev_devices = self.sys / "bus/mdev/devices"
+        self.iommu_groups = self.sys / "kernel/iommu_groups"
+        self.egm = self.sys / "class/egm"
+        self.vfio = self.dev / "vfio"
+        self.kmsg = self.dev / "kmsg"
+
+    def boot_id(self) -> str:
+        try:
+            return (self.proc / "sys/kernel/random/boot_id").read_text(errors="replace").strip()
+        except OSError:
+            return ""

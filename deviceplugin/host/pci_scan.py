@@ -1,0 +1,159 @@
+"""Reads the PCI bus, re-reading only what can have changed."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from deviceplugin.addresses import is_address
+from deviceplugin.host import sysfs, vitals
+from deviceplugin.host.attributes import Attributes, trouble_from
+from deviceplugin.host.guard import Guard, Hung
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Trouble
+from deviceplugin.host.vgpu_types import parse_creatable
+
+_NVIDIA = "10de"
+_BRIDGE_CLASSES = ("0600", "0604")
+
+# Whether a device must be read again, given its ID and its group.
+IsStale = Callable[[str, str | None], bool]
+
+
+class PciScanner:
+    def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float]) -> None:
+        self._devices = str(paths.pci_devices)
+        self._groups = str(paths.iommu_groups)
+        self._guard = guard
+        self._clock = clock
+        self._probed: dict[str, float] = {}
+        self.functions: dict[str, Function] = {}
+        self.foreign: dict[str, int] = {}
+        self.unidentified: dict[str, Trouble] = {}
+        self.creatable_types: Mapping[str, Mapping[int, str]] = {}
+
+    def scan(self, full: bool, is_stale: IsStale) -> None:
+        listing = sysfs.inodes(self._devices)
+        for table in (self.functions, self.foreign, self.unidentified, self._probed):
+            for address in table.keys() - listing.keys():
+                del table[address]
+        for address, inode in listing.items():
+            if self.foreign.get(address) == inode:
+                continue
+            known = self.functions.get(address)
+            if known is None or known.inode != inode or not known.pci_id:
+                self._meet(address, inode, known)
+            elif full or not known.physfn or not known.driver or is_stale(address, known.group):
+                self.functions[address] = self._refresh(known, full)
+        if full:
+            self._learn_from_free_vfs()
+
+    def _attributes(self, address: str, physfn: str | None = None) -> Attributes:
+        return Attributes(self._guard, f"{self._devices}/{address}", physfn or address)
+
+    def _meet(self, address: str, inode: int, known: Function | None) -> None:
+        physfn = sysfs.link_name(f"{self._devices}/{address}/physfn")
+        files = self._attributes(address, physfn)
+        try:
+            ours = is_address(address) and files.hex("vendor", 4) == _NVIDIA
+        except OSError as error:
+            self.functions.pop(address, None)
+            self.unidentified[address] = trouble_from(error, self.unidentified.get(address), self._clock())
+            return
+        self.unidentified.pop(address, None)
+        self.foreign.pop(address, None)
+        try:
+            function = self._identify(files, address, inode, physfn) if ours else None
+        except OSError as error:
+            trouble = trouble_from(error, known.trouble if known else None, self._clock())
+            self.functions[address] = self._bindings(Function(address, inode, physfn=physfn, trouble=trouble))
+            return
+        if function is None or function.pci_class in _BRIDGE_CLASSES:
+            self.functions.pop(address, None)
+            self.foreign[address] = inode
+        else:
+            self.functions[address] = self._refresh(function, full=True)
+
+    def _identify(self, files: Attributes, address: str, inode: int, physfn: str | None) -> Function:
+        ancestors = os.readlink(files.directory).split("/")[:-1]
+        return Function(
+            address,
+            inode,
+            pci_id=files.hex("device", 4),
+            subsystem_id=files.optional_text("subsystem_device").removeprefix("0x")[:4],
+            pci_class=files.hex("class", 6)[:4],
+            numa=files.optional_number("numa_node"),
+            bridges=tuple(name for name in ancestors if name.startswith("pci") or is_address(name)),
+            physfn=physfn,
+            sriov_capable=os.path.exists(f"{files.directory}/sriov_totalvfs"),
+        )
+
+    def _bindings(self, function: Function) -> Function:
+        directory = f"{self._devices}/{function.address}"
+        driver = sysfs.link_name(f"{directory}/driver")
+        group = sysfs.link_name(f"{directory}/iommu_group")
+        passthrough = sysfs.is_vfio_driver(driver)
+        opens_group = passthrough or function.vgpu_type
+        blockers = sysfs.group_blockers(self._groups, group, function.address) if group and opens_group else ()
+        mdev_capable = not passthrough and os.access(f"{directory}/mdev_supported_types", os.F_OK)
+        return replace(function, driver=driver, group=group, blockers=blockers, mdev_capable=mdev_capable)
+
+    def _refresh(self, known: Function, full: bool) -> Function:
+        """Equal records stay the same object, which lets later stages skip them cheaply."""
+        function = self._bindings(known)
+        doubtful = known.trouble is not None or known.vitals.silent_since is not None
+        if full or doubtful or function.physfn or function.driver != known.driver:
+            try:
+                function = self._read_vf(function) if function.physfn else self._read_vitals(function)
+                function = replace(function, trouble=None)
+            except OSError as error:
+                function = replace(function, trouble=trouble_from(error, known.trouble, self._clock()))
+        return known if function == known else function
+
+    def _read_vitals(self, function: Function) -> Function:
+        answers = function.vitals.silent_since is None
+        if function.driver is None and answers:
+            return function
+        files, now = self._attributes(function.address), self._clock()
+        rested = now - self._probed.get(function.address, -vitals.ASLEEP_PROBE_EVERY)
+        if answers and rested < vitals.ASLEEP_PROBE_EVERY and vitals.powered_off(files):
+            return function
+        found = vitals.read_presence(files, function.vitals, now)
+        if found.silent_since is not None and function.address not in self._probed:
+            # It has never answered, so there is no Healthy to protect: a restart must not offer it.
+            found = replace(found, silent_since=now - vitals.OFF_BUS_AFTER - 1, off_bus=True)
+        self._probed[function.address] = now
+        if found.silent_since is None and sysfs.is_vfio_driver(function.driver):
+            port = function.bridges[-1] if function.bridges else ""
+            port_files = Attributes(self._guard, f"{self._devices}/{port}") if is_address(port) else None
+            found = vitals.read_link(files, port_files, found)
+        return replace(function, vitals=found)
+
+    def _read_vf(self, function: Function) -> Function:
+        # A VF's config space says nothing of its health; its physical function's does.
+        files = self._attributes(function.address, function.physfn)
+        try:
+            on_nvidia = function.driver == NVIDIA_DRIVER and not function.mdev_capable
+            vgpu_type = files.number("nvidia/current_vgpu_type") if on_nvidia else None
+        except FileNotFoundError:
+            vgpu_type = None
+        if vgpu_type is not None and vgpu_type != function.vgpu_type:
+            self._learn_types(files, function)
+        instance = files.optional_number("nvidia/gpu_instance_id") if vgpu_type else None
+        read = replace(function, vgpu_type=vgpu_type, mig_instance=instance)
+        return read if vgpu_type == function.vgpu_type else self._bindings(read)
+
+    def _learn_from_free_vfs(self) -> None:
+        """New MIG instances make new types creatable, with no event. One free VF a card shows them."""
+        free = {vf.physfn: vf for vf in self.functions.values() if vf.vgpu_type == 0 and not vf.trouble}
+        for vf in free.values():
+            try:
+                self._learn_types(self._attributes(vf.address, vf.physfn), vf)
+            except Hung:
+                continue
+
+    def _learn_types(self, files: Attributes, vf: Function) -> None:
+        listed = parse_creatable(files.optional_text("nvidia/creatable_vgpu_types"))
+        known = self.creatable_types.get(vf.physfn or "", {})
+        if vf.physfn and not listed.items() <= known.items():
+            self.creatable_types = {**self.creatable_types, vf.physfn: {**known, **listed}}

@@ -1,0 +1,74 @@
+"""Takes snapshots of the host."""
+
+import os
+import time
+from collections.abc import Callable, Set
+
+from deviceplugin.host import sysfs
+from deviceplugin.host.attributes import Attributes
+from deviceplugin.host.guard import Guard, Hung
+from deviceplugin.host.mdev_scan import MdevScanner
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.pci_scan import PciScanner
+from deviceplugin.host.snapshot import Snapshot
+
+
+class Scanner:
+    def __init__(self, paths: HostPaths, clock: Callable[[], float] = time.monotonic) -> None:
+        self._paths = paths
+        self._guard = Guard()
+        self._pci = PciScanner(paths, self._guard, clock)
+        self._mdev = MdevScanner(paths, self._guard, clock, self._pci)
+        self._nodes: dict[str, int] = {}
+        self._last = Snapshot()
+
+    async def scan(self, full: bool = True, named: Set[str] = frozenset(), cdevs: bool = False) -> Snapshot:
+        """Returns the previous object if nothing changed.
+
+        A scan that is not `full` answers an event: it leaves the hardware alone, and re-reads a vGPU
+        or VF only if it is `named` or its node under /dev/vfio changed.
+        """
+        return await self._guard.run(lambda: self._scan(full, named, cdevs))
+
+    def _scan(self, full: bool, named: Set[str], cdevs: bool) -> Snapshot:
+        nodes, earlier = sysfs.inodes(self._paths.vfio), self._nodes
+
+        def is_stale(device: str, group: str | None) -> bool:
+            return group is None or nodes.get(group) != earlier.get(group) or device in named
+
+        self._pci.scan(full, is_stale)
+        self._mdev.scan(full, is_stale)
+        snapshot = Snapshot(
+            functions=dict(self._pci.functions),
+            mdevs=dict(self._mdev.mdevs),
+            foreign=frozenset(self._pci.foreign) | self._mdev.foreign,
+            unidentified=dict(self._pci.unidentified),
+            vfio_nodes=frozenset(nodes),
+            cdevs=self._devices_with_cdev() if cdevs else None,
+            has_mdev_bus=os.path.isdir(self._paths.mdev_devices),
+            egm=self._read_egm(),
+            creatable_types=self._pci.creatable_types,
+        )
+        self._nodes = nodes
+        if snapshot != self._last:
+            self._last = snapshot
+        return self._last
+
+    def _devices_with_cdev(self) -> frozenset[str]:
+        if not (self._paths.dev / "iommu").exists():
+            return frozenset()
+        present = set(sysfs.names(self._paths.vfio / "devices"))
+        buses = ((self._paths.pci_devices, self._pci.functions), (self._paths.mdev_devices, self._mdev.mdevs))
+        return frozenset(
+            device for bus, devices in buses for device in devices if sysfs.vfio_cdev(f"{bus}/{device}") in present
+        )
+
+    def _read_egm(self) -> dict[str, frozenset[str]]:
+        found = {}
+        for node in sysfs.names(self._paths.egm):
+            try:
+                listed = Attributes(self._guard, f"{self._paths.egm}/{node}").optional_text("gpu_devices")
+                found[node] = frozenset(listed.lower().split())
+            except Hung:
+                found[node] = self._last.egm.get(node, frozenset())
+        return found

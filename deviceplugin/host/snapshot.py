@@ -1,0 +1,90 @@
+"""What one scan saw. Facts only: what they mean is for discovery and health to say."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+NVIDIA_DRIVER = "nvidia"
+
+
+class Trouble(Struct, frozen=True):
+    """A read that fails or hangs. The record that carries it keeps its last good values."""
+
+    message: str
+    since: float
+    hangs: bool = False
+    lasting: bool = False  # long enough not to be a reset, or a device on its way out
+
+
+class Vitals(Struct, frozen=True):
+    """Read from the hardware of a physical function."""
+
+    silent_since: float | None = None  # when config space began to read all ones
+    off_bus: bool = False
+    link_width: int | None = None
+    aer_correctable: int = 0  # of the function and its port together
+    aer_uncorrectable: int = 0
+
+
+class Function(Struct, frozen=True):
+    """An NVIDIA PCI function."""
+
+    address: str
+    inode: int
+    pci_id: str = ""  # empty while its identity could not be read
+    subsystem_id: str = ""
+    pci_class: str = ""
+    numa: int | None = None
+    bridges: tuple[str, ...] = ()
+    physfn: str | None = None
+    sriov_capable: bool = False
+    driver: str | None = None
+    group: str | None = None
+    blockers: tuple[tuple[str, str], ...] = ()
+    mdev_capable: bool = False
+    vgpu_type: int | None = None  # None unless it is a VF of NVIDIA's vendor VFIO; 0 is no vGPU
+    mig_instance: int | None = None
+    vitals: Vitals = Vitals()
+    trouble: Trouble | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.pci_class.startswith("03") and self.physfn is None
+
+    @property
+    def model(self) -> str:
+        """The A2 and the A16 share a device ID, so the subsystem is part of the model."""
+        return f"{self.pci_id}:{self.subsystem_id}"
+
+
+class Mdev(Struct, frozen=True):
+    uuid: str
+    inode: int
+    parent: str
+    type_id: str | None = None
+    type_name: str | None = None
+    mig_instance: int | None = None
+    driver: str | None = None
+    group: str | None = None
+    trouble: Trouble | None = None
+
+
+class Snapshot(Struct, frozen=True):
+    functions: Mapping[str, Function] = {}
+    mdevs: Mapping[str, Mdev] = {}
+    foreign: frozenset[str] = frozenset()  # other vendors' functions and mdevs
+    unidentified: Mapping[str, Trouble] = {}  # functions whose vendor is not known
+    vfio_nodes: frozenset[str] = frozenset()  # names in /dev/vfio
+    cdevs: frozenset[str] | None = None  # devices with a node in /dev/vfio/devices, if asked for
+    has_mdev_bus: bool = False
+    egm: Mapping[str, frozenset[str]] = {}  # node name to its GPUs
+    creatable_types: Mapping[str, Mapping[int, str]] = {}  # by physical GPU, as seen so far
+
+    @property
+    def in_doubt(self) -> bool:
+        """Something looks wrong, and only time will tell: look again soon."""
+        return any(
+            (function.trouble is not None and not function.trouble.lasting)
+            or (function.vitals.silent_since is not None and not function.vitals.off_bus)
+            for function in self.functions.values()
+        )

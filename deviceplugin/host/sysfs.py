@@ -1,0 +1,55 @@
+"""Links and listings, which never block. Reading a file can, so that goes through `guard`."""
+
+import os
+import re
+
+from deviceplugin.text import storable
+
+_HARMLESS_DRIVERS = frozenset({"pci-stub", "pcieport"})
+_VFIO_DRIVER = re.compile(r"(.*[-_])?vfio[-_]pci")
+
+
+def link_name(path: str) -> str | None:
+    try:
+        return storable(os.readlink(path).rpartition("/")[2])
+    except OSError:
+        return None
+
+
+def names(directory: str | os.PathLike[str]) -> list[str]:
+    try:
+        return sorted(filter(str.isascii, os.listdir(directory)))
+    except OSError:
+        return []
+
+
+def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
+    """sysfs gives a device that left and returned a new inode number, however quick it was."""
+    try:
+        with os.scandir(directory) as entries:
+            return {entry.name: entry.inode() for entry in entries if entry.name.isascii()}
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return {}  # any other error is this process's trouble, and must not read as an empty bus
+
+
+def is_vfio_driver(driver: str | None) -> bool:
+    """vfio-pci, or a variant such as nvgrace_gpu_vfio_pci."""
+    return driver is not None and _VFIO_DRIVER.fullmatch(driver) is not None
+
+
+def group_blockers(groups_dir: str, group: str, device: str) -> tuple[tuple[str, str], ...]:
+    """The other members of the group whose driver keeps VFIO from using it, with that driver."""
+    members = f"{groups_dir}/{group}/devices"
+    blockers = []
+    for member in names(members):
+        driver = link_name(f"{members}/{member}/driver") if member != device else None
+        if not driver or driver in _HARMLESS_DRIVERS or is_vfio_driver(driver):
+            continue
+        if not os.path.isdir(f"{members}/{member}/vfio-dev"):
+            blockers.append((member, driver))
+    return tuple(blockers)
+
+
+def vfio_cdev(device_dir: str) -> str | None:
+    """The device's name under /dev/vfio/devices. The node exists only with iommufd."""
+    return next(iter(names(f"{device_dir}/vfio-dev")), None)

@@ -1,0 +1,60 @@
+"""Asks a physical function's hardware whether it is there, and how its link is."""
+
+import re
+
+from msgspec.structs import replace
+
+from deviceplugin.host.attributes import Attributes
+from deviceplugin.host.guard import Hung
+from deviceplugin.host.snapshot import Vitals
+
+# A reset reads all ones too, for about a second.
+OFF_BUS_AFTER = 3.0
+# Reading config space powers a suspended D3cold device up, so it is mostly left to sleep.
+ASLEEP_PROBE_EVERY = 60.0
+_HEADER = 16
+_AER_TOTAL = re.compile(r"^TOTAL_ERR_\w+ ([0-9]{1,20})$", re.MULTILINE)
+_MAX_LANES = 32
+
+
+def powered_off(function: Attributes) -> bool:
+    """A device that is stuck in D3cold has a runtime status other than `suspended`."""
+    return (
+        function.optional_text("power_state") == "D3cold"
+        and function.optional_text("power/runtime_status") == "suspended"
+    )
+
+
+def read_presence(function: Attributes, earlier: Vitals, now: float) -> Vitals:
+    header = function.raw("config", _HEADER)
+    if len(header) < _HEADER:
+        raise OSError(0, f"it has only {len(header)} bytes", f"{function.directory}/config")
+    if header != b"\xff" * _HEADER:
+        return earlier if earlier.silent_since is None else replace(earlier, silent_since=None, off_bus=False)
+    since = now if earlier.silent_since is None else earlier.silent_since
+    return replace(earlier, silent_since=since, off_bus=now - since >= OFF_BUS_AFTER)
+
+
+def read_link(function: Attributes, port: Attributes | None, earlier: Vitals) -> Vitals:
+    width = function.optional_number("current_link_width")
+    correctable, uncorrectable = _aer_counts(function)
+    if port:
+        try:
+            on_port = _aer_counts(port)
+        except Hung:
+            return earlier
+        correctable, uncorrectable = correctable + on_port[0], uncorrectable + on_port[1]
+    return replace(
+        earlier,
+        link_width=width if width and width <= _MAX_LANES else None,
+        aer_correctable=correctable,
+        aer_uncorrectable=uncorrectable,
+    )
+
+
+def _aer_counts(device: Attributes) -> tuple[int, int]:
+    def total(name: str) -> int:
+        match = _AER_TOTAL.search(device.optional_text(name))
+        return int(match[1]) if match else 0
+
+    return total("aer_dev_correctable"), total("aer_dev_nonfatal") + total("aer_dev_fatal")

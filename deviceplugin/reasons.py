@@ -1,0 +1,189 @@
+"""Every reason the daemon can give. The log, metrics, events, `doctor` and the docs all use this table."""
+
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
+
+
+class Severity(StrEnum):
+    UNHEALTHY = "unhealthy"
+    WARNING = "warning"
+    IGNORE = "ignore"
+
+
+class Nature(Enum):
+    STRUCTURAL = auto()  # no VM can start, so the severity is not configurable
+    HARDWARE = auto()  # counts towards hold-down
+    PRECAUTION = auto()  # withdraws free devices only
+    OTHER = auto()
+    NOTICE = auto()  # says why something is not offered at all
+
+
+class Reason(NamedTuple):
+    code: str
+    nature: Nature
+    severity: Severity
+    source: str
+    meaning: str
+    cleared_by: str
+    remedy: str
+
+
+# What each source of findings needs.
+PRIVILEGE = {
+    "sysfs": "none",
+    "uevents": "none",
+    "daemon": "none",
+    "kernel log": "read `/dev/kmsg`",
+    "NVML": "`/dev/nvidia*`, driver root",
+    "kernel log, NVML": "either one's",
+    "uevents, kernel log": "none",
+}
+
+REASONS: dict[str, Reason] = {}
+
+_BAD, _WARN = Severity.UNHEALTHY, Severity.WARNING
+_EVIDENCE = "reboot, removal and return, `clear`"
+_NEXT_POLL = "a poll without it"
+_EXPIRY = "`timings.warningLasts`, `clear`"
+_RESET = "Stop the GPU's VMs and reset it (nvidia-smi --gpu-reset), or reboot the node."
+
+
+def _add(code: str, nature: Nature, severity: Severity, source: str, meaning: str, cleared_by: str, remedy: str) -> str:
+    REASONS[code] = Reason(code, nature, severity, source, meaning, cleared_by, remedy)
+    return code
+
+
+def _notice(code: str, meaning: str, remedy: str) -> str:
+    return _add(code, Nature.NOTICE, _WARN, "sysfs", meaning, "the cause going", remedy)
+
+
+# fmt: off
+GONE = _add(
+    "gone", Nature.STRUCTURAL, _BAD, "sysfs", "The device, or a vGPU's GPU, has left sysfs", "its return",
+    "Rescan the PCI bus and bind the GPU again, or create the vGPU again.")
+UNBOUND = _add(
+    "unbound", Nature.STRUCTURAL, _BAD, "sysfs", "The device, or a vGPU's GPU, has left its driver", "binding it",
+    "Bind it to its driver again. An unbind or remove waits until the VM that holds it stops.")
+NO_IOMMU_GROUP = _add(
+    "no-iommu-group", Nature.STRUCTURAL, _BAD, "sysfs", "The device is in no IOMMU group", "a group appearing",
+    "Enable the IOMMU in the firmware and on the kernel command line, then reboot.")
+NO_DEVICE_NODE = _add(
+    "no-device-node", Nature.STRUCTURAL, _BAD, "sysfs", "A node under `/dev` that the VM needs is missing",
+    "the node appearing", "Load vfio-pci, and check that the plugin sees the host's /dev/vfio.")
+GROUP_NOT_VIABLE = _add(
+    "group-not-viable", Nature.STRUCTURAL, _BAD, "sysfs", "Its IOMMU group has a device on a host driver",
+    "rebinding that device", "Bind each device named to vfio-pci, or unbind it.")
+GROUP_IN_USE = _add(
+    "group-in-use", Nature.STRUCTURAL, _BAD, "daemon", "A pod holds another GPU of its IOMMU group",
+    "that GPU's release", "Request the group's GPUs in one VM, or enable ACS to split the group.")
+UNREADABLE = _add(
+    "unreadable", Nature.OTHER, _BAD, "sysfs", "A read hangs, or its model or vGPU type is unreadable",
+    "a good read", "Look in the kernel log for a stuck reset, unbind or driver.")
+UNCHECKED = _add(
+    "unchecked", Nature.OTHER, _WARN, "sysfs", "Config space is unreadable, so `off-bus` cannot be seen",
+    "a good read", "Check that the plugin may read /sys; on an SELinux node, look for a denial.")
+OFF_BUS = _add(
+    "off-bus", Nature.HARDWARE, _BAD, "sysfs", "Config space has read all ones for 3 s", "a good read",
+    "Remove and rescan the GPU, or power-cycle the node. If it recurs, check power, riser and cooling.")
+AER_FAILED = _add(
+    "aer-recovery-failed", Nature.HARDWARE, _BAD, "uevents, kernel log",
+    "The kernel could not recover from a PCIe error", f"a later recovery, {_EVIDENCE}",
+    "Remove and rescan the GPU, or reboot. If it recurs, reseat the card.")
+AER_RECOVERED = _add(
+    "aer-recovered", Nature.HARDWARE, _WARN, "uevents, kernel log", "The kernel recovered from a PCIe error",
+    _EXPIRY, "If it recurs, reseat the card and check its riser.")
+AER_ERRORS = _add(
+    "aer-errors", Nature.HARDWARE, _WARN, "sysfs", "PCIe error counters rose on the GPU or its port", _EXPIRY,
+    "If they keep rising, reseat the card and check its riser.")
+LINK_NARROWED = _add(
+    "link-narrowed", Nature.HARDWARE, _WARN, "sysfs", "The link has fewer lanes than earlier in this boot",
+    "the width returning, `clear`", "Reseat the card and check its riser.")
+RESET_FAILED = _add(
+    "reset-failed", Nature.HARDWARE, _BAD, "kernel log", "The device did not come back from a reset", _EVIDENCE,
+    "Remove and rescan the GPU, or power-cycle the node.")
+WAKE_FAILED = _add(
+    "wake-failed", Nature.HARDWARE, _BAD, "kernel log", "The kernel could not wake the device", _EVIDENCE,
+    "Remove and rescan the GPU, or power-cycle the node. vfio-pci.disable_idle_d3=1 keeps GPUs awake.")
+XID_FATAL = _add(
+    "xid-fatal", Nature.HARDWARE, _BAD, "kernel log, NVML", "An Xid that calls for a reset or reboot",
+    f"the recovery action returning to none, {_EVIDENCE}", f"{_RESET} Then run deviceplugin clear.")
+XID_WARNING = _add(
+    "xid-warning", Nature.HARDWARE, _WARN, "kernel log, NVML", "An Xid that is unknown or needs a look", _EXPIRY,
+    "Look the number up in NVIDIA's Xid catalogue.")
+EARLIER_FAULT = _add(
+    "earlier-fault", Nature.OTHER, _WARN, "kernel log", "A fault logged before the daemon first ran here",
+    _EXPIRY, "Check that the GPU was reset since.")
+RECOVERY_ACTION = _add(
+    "recovery-action", Nature.HARDWARE, _BAD, "kernel log, NVML", "The driver asks for a reset or reboot",
+    f"the action returning to none, {_EVIDENCE}", _RESET)
+RECOVERY_ADVISED = _add(
+    "recovery-advised", Nature.HARDWARE, _WARN, "kernel log, NVML", "The driver asks for a lesser action",
+    f"the action returning to none, {_EVIDENCE}", "See GPU Recovery Action in nvidia-smi -q.")
+GPU_LOST = _add(
+    "gpu-lost", Nature.HARDWARE, _BAD, "NVML", "NVML says that the GPU is lost", _NEXT_POLL,
+    "Reboot the node. If it recurs, check power, riser and cooling.")
+RESET_REQUIRED = _add(
+    "reset-required", Nature.HARDWARE, _BAD, "NVML", "NVML refuses calls until the GPU is reset", _NEXT_POLL, _RESET)
+NO_HANDLE = _add(
+    "no-handle", Nature.HARDWARE, _BAD, "NVML", "Two polls running got no handle for this GPU", _NEXT_POLL,
+    "Look for RmInitAdapter in the kernel log, then reset the GPU or reboot.")
+NVML_NO_ANSWER = _add(
+    "nvml-no-answer", Nature.OTHER, _WARN, "NVML", "NVML hung, crashed or gave no handle on this GPU", _NEXT_POLL,
+    "Try nvidia-smi -i on this GPU, and read the kernel log.")
+REMAP_FAILED = _add(
+    "remap-failed", Nature.HARDWARE, _BAD, "NVML", "A memory row could not be remapped", _NEXT_POLL,
+    "Replace the GPU.")
+REMAP_PENDING = _add(
+    "remap-pending", Nature.HARDWARE, _WARN, "NVML", "A row remap waits for a reset", _NEXT_POLL,
+    "Reset the GPU when its VMs have stopped.")
+RETIRED_PAGES = _add(
+    "retired-pages", Nature.HARDWARE, _WARN, "NVML", "A page retirement is pending, or 60 pages are retired",
+    _NEXT_POLL, "Reload the driver to finish a retirement. From 60 pages, replace the GPU.")
+ECC_UNCORRECTABLE = _add(
+    "ecc-uncorrectable", Nature.HARDWARE, _WARN, "NVML", "Uncorrectable ECC errors since the driver loaded",
+    _NEXT_POLL, "Reset the GPU when its VMs have stopped.")
+HW_SLOWDOWN = _add(
+    "hw-slowdown", Nature.HARDWARE, _WARN, "NVML", "The hardware is cutting its clocks", _NEXT_POLL,
+    "Check cooling and the power supply.")
+MIG_NO_INSTANCES = _add(
+    "mig-no-instances", Nature.OTHER, _WARN, "NVML", "MIG is on, with no GPU instance", _NEXT_POLL,
+    "Create instances (nvidia-smi mig -cgi), or turn MIG off (nvidia-smi -mig 0).")
+MIG_PENDING = _add(
+    "mig-mode-pending", Nature.OTHER, _WARN, "NVML", "A change of MIG mode waits for a reset", _NEXT_POLL, _RESET)
+START_FAILED = _add(
+    "vgpu-start-failed", Nature.OTHER, _BAD, "kernel log", "This vGPU failed to start",
+    "`timings.failedStartLasts`, `clear`", "Read the vGPU manager's log: journalctl -u nvidia-vgpu-mgr.")
+STARTS_FAILING = _add(
+    "vgpu-starts-failing", Nature.PRECAUTION, _BAD, "kernel log", "Three failed starts on its GPU in ten minutes",
+    "`timings.failedStartLasts`, `clear`", "Check the vGPU manager: systemctl status nvidia-vgpu-mgr.")
+HELD_DOWN = _add(
+    "held-down", Nature.PRECAUTION, _BAD, "daemon", "Three hardware faults in ten minutes",
+    "30 s, doubling to 30 min; `clear`", "Find the cause of the repeated faults, or run deviceplugin clear.")
+CORDONED = _add(
+    "cordoned", Nature.PRECAUTION, _BAD, "daemon", "An operator took it out of service", "`uncordon`",
+    "Run deviceplugin uncordon when the work is done.")
+
+NO_GPU = _notice(
+    "no-gpu", "The node has no NVIDIA GPU", "Check lspci -d 10de: on the node, and that the plugin sees /sys.")
+NO_VFIO = _notice("no-vfio", "`/dev/vfio/vfio` is missing", "Run modprobe vfio-pci.")
+NO_DRIVER = _notice("no-driver", "A GPU has no driver", "Bind it to vfio-pci, or load NVIDIA's vGPU host driver.")
+HOST_DRIVER = _notice(
+    "host-driver", "A GPU is on nouveau, or on NVIDIA's driver without vGPU support",
+    "Bind it to vfio-pci, or install NVIDIA's vGPU host driver. If containers use it, exclude it.")
+VFS_DISABLED = _notice(
+    "vfs-disabled", "An SR-IOV GPU on NVIDIA's driver has no VFs",
+    "For vGPUs, run /usr/lib/nvidia/sriov-manage -e on it after each boot. If containers use it, exclude it.")
+NO_VGPU = _notice(
+    "no-vgpu", "A GPU could host vGPUs but has none",
+    "Create one: write a UUID to an mdev type's create, or a type ID to a VF's nvidia/current_vgpu_type.")
+TYPE_UNNAMED = _notice(
+    "vgpu-type-unnamed", "Nothing gives the name of a VF's vGPU type",
+    "Let the plugin use NVML, or name the type under vgpuTypeNames in the configuration.")
+EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
+# fmt: on
+
+
+def configurable(code: str) -> bool:
+    """Xids have severities of their own, by number."""
+    fixed = REASONS[code].nature in (Nature.STRUCTURAL, Nature.NOTICE)
+    return not fixed and code not in (CORDONED, XID_FATAL, XID_WARNING)
