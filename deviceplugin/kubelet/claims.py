@@ -1,0 +1,155 @@
+"""Who holds what, from the checkpoint, pod-resources and our own Allocate calls."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from deviceplugin import files
+from deviceplugin.kubelet import checkpoint
+from deviceplugin.kubelet.checkpoint import Entry
+from deviceplugin.text import cause
+
+Slot = tuple[str, str]  # resource and ID: all that the kubelet knows a device by
+Pod = tuple[str, str]  # namespace and name
+
+# An Allocate that never reaches the checkpoint belonged to a pod that failed admission.
+_ALLOCATION_LASTS = 30.0
+_ADMISSION_TAKES = 2.0
+_MAX_CHECKPOINT = 64 << 20
+
+
+class Claim(NamedTuple):
+    resource: str
+    device_id: str
+    source: Literal["pod-resources", "checkpoint", "allocate"]
+    entry: Entry | None = None
+    pod: Pod | None = None
+
+
+class Allocation(NamedTuple):
+    at: float
+    recorded: bool = False  # the checkpoint has it
+
+
+class Claims:
+    """`released` holds the keys of checkpoint entries known to be stale. The caller saves it."""
+
+    def __init__(self, plugin_dir: Path, released: set[str], clock: Callable[[], float] = time.monotonic) -> None:
+        self._path = plugin_dir / checkpoint.FILE_NAME
+        self._released = released
+        self._clock = clock
+        self._file: files.Identity | None = None
+        self._entries: list[Entry] = []
+        self._by_slot: dict[Slot, list[Entry]] = {}
+        self._listed: dict[Slot, Pod] = {}
+        self._current: dict[Slot, Claim] | None = None
+        self._shown_free: set[Slot] = set()
+        self._listed_is_whole = False
+        self.allocations: dict[Slot, Allocation] = {}
+        self.checkpoint_problem: str | None = None
+
+    def current(self) -> Mapping[Slot, Claim]:
+        if self._current is None:
+            slots = {*self._by_slot, *self._listed, *self.allocations}
+            self._current = {slot: claim for slot in sorted(slots) if (claim := self.of(slot))}
+        return self._current
+
+    def of(self, slot: Slot) -> Claim | None:
+        entry = self._live_entry(slot)
+        if slot in self._listed:
+            return Claim(*slot, "pod-resources", entry, self._listed[slot])
+        if entry:
+            return Claim(*slot, "checkpoint", entry)
+        allocation = self.allocations.get(slot)
+        return Claim(*slot, "allocate") if allocation and not allocation.recorded else None
+
+    def unknowable(self, slot: Slot) -> bool:
+        """With no source to go by, any device may be held."""
+        return self.checkpoint_problem is not None and not self._listed_is_whole and slot not in self._shown_free
+
+    def refresh(self) -> bool:
+        """Reads the checkpoint if it changed. Returns whether the claims may have."""
+        now, changed = self._clock(), self._read_checkpoint()
+        for slot, allocation in list(self.allocations.items()):
+            if now - allocation.at > _ALLOCATION_LASTS:
+                del self.allocations[slot]
+                changed |= not allocation.recorded
+            elif changed and not allocation.recorded and self._live_entry(slot):
+                self.allocations[slot] = Allocation(allocation.at, recorded=True)
+        if changed:
+            self._current = None
+        return changed
+
+    def allocated(self, slots: Iterable[Slot]) -> None:
+        now = self._clock()
+        for slot in slots:
+            self.allocations[slot] = Allocation(now)
+            self._shown_free.discard(slot)
+        self._current = None
+
+    def release(self, slots: Iterable[Slot]) -> None:
+        """These are free, so the containers that had them have ended and freed their other devices."""
+        slots = set(slots)
+        ended = {(entry.pod_uid, entry.container) for slot in slots if (entry := self._live_entry(slot))}
+        if ended:
+            stale = [entry for entry in self._entries if (entry.pod_uid, entry.container) in ended]
+            self._released.update(entry.key for entry in stale)
+            slots.update((entry.resource, entry.device_id) for entry in stale)
+        for slot in slots:
+            self._listed.pop(slot, None)
+            self.allocations.pop(slot, None)
+        if self.checkpoint_problem:
+            self._shown_free |= slots
+        self._current = None
+
+    def entries(self) -> Sequence[Entry]:
+        return self._entries
+
+    def take_answer(self, listed: Mapping[Slot, Pod] | None, whole: bool, asked: float, known: Sequence[Entry]) -> bool:
+        """Takes what pod-resources said, or None if it did not answer. Returns whether the claims changed.
+
+        Only a `whole` answer frees a device, and only from entries that were `known` when it was `asked`.
+        """
+        before = self.current()
+        self._listed_is_whole = whole
+        answer = dict(listed or {})
+        self._listed = answer if whole or listed is None else {**self._listed, **answer}
+        if whole:
+            keys: Set[str] = {entry.key for entry in self._entries}
+            stale = {entry.key for entry in known if (entry.resource, entry.device_id) not in answer}
+            self._released.update(stale & keys)
+            for slot, allocation in list(self.allocations.items()):
+                if asked - allocation.at > _ADMISSION_TAKES:
+                    del self.allocations[slot]
+        for slot in answer:
+            # A mistaken release, by `clear` or by a partial answer, must not outlast the pod's listing.
+            if slot in self._by_slot and not self._live_entry(slot) and slot not in self.allocations:
+                self._released.difference_update(entry.key for entry in self._by_slot[slot])
+        self._current = None
+        return self.current() != before
+
+    def _live_entry(self, slot: Slot) -> Entry | None:
+        return next((entry for entry in self._by_slot.get(slot, ()) if entry.key not in self._released), None)
+
+    def _read_checkpoint(self) -> bool:
+        file = files.identity(self._path)
+        if file == self._file and not self.checkpoint_problem:
+            return False
+        self._file, earlier_problem = file, self.checkpoint_problem
+        try:
+            entries = checkpoint.parse(files.read_regular(self._path, _MAX_CHECKPOINT))
+        except FileNotFoundError:
+            entries = []
+        except (OSError, checkpoint.CheckpointError) as error:
+            self.checkpoint_problem = f"cannot read {self._path}: {cause(error)}"
+            return earlier_problem is None
+        self.checkpoint_problem = None
+        self._shown_free.clear()
+        self._released.intersection_update(entry.key for entry in entries)
+        if entries == self._entries:
+            return earlier_problem is not None
+        self._entries, self._by_slot = entries, {}
+        for entry in entries:
+            self._by_slot.setdefault((entry.resource, entry.device_id), []).append(entry)
+        return True

@@ -1,0 +1,38 @@
+"""What the kubelet layer needs from whoever owns the devices."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+KUBELET_SOCKET = "kubelet.sock"
+
+# By ID: whether the device is healthy, and its NUMA node.
+Listing = Mapping[str, tuple[bool, int | None]]
+
+
+class Grant(NamedTuple):
+    variables: Mapping[str, str]
+    device_nodes: Sequence[str]
+
+
+class Refused(Exception):
+    pass
+
+
+class UnknownDevice(Refused):
+    pass
+
+
+class Allocator(Protocol):
+    def allocate(self, resource: str, containers: Sequence[Sequence[str]]) -> list[Grant]: ...
+
+    def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]: ...
+
+
+class Meter:
+    """Counts nothing; the metrics override it."""
+
+    def registered(self, resource: str) -> None:
+        pass
+
+    def served(self, method: str, seconds: float) -> None:
+        pass

@@ -1,0 +1,50 @@
+"""One endpoint for each resource, following the resources as they come and go."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Set
+from pathlib import Path
+
+from deviceplugin.kubelet.contract import Allocator, Listing, Meter
+from deviceplugin.kubelet.endpoint import Endpoint
+
+# Time for the empty list to arrive. A stream that just ended would leave its capacity for five minutes.
+_RETIRE_AFTER = 5.0
+
+
+class Endpoints:
+    def __init__(self, plugin_dir: Path, allocator: Allocator, meter: Meter) -> None:
+        self._plugin_dir = plugin_dir
+        self._allocator = allocator
+        self._meter = meter
+        self._endpoints: dict[str, Endpoint] = {}
+        self._empty_since: dict[str, float] = {}
+
+    def publish(self, listings: Mapping[str, Listing], other_names: Mapping[str, Set[str]]) -> None:
+        for resource, listing in listings.items():
+            self._empty_since.pop(resource, None)
+            if resource not in self._endpoints:
+                self._endpoints[resource] = Endpoint(resource, listing, self._plugin_dir, self._allocator, self._meter)
+            self._endpoints[resource].other_names = other_names[resource]
+            self._endpoints[resource].feed.update(listing)
+        for resource in self._endpoints.keys() - listings.keys():
+            self._empty_since.setdefault(resource, time.monotonic())
+            self._endpoints[resource].feed.update({})
+
+    def prompt(self) -> None:
+        for endpoint in self._endpoints.values():
+            endpoint.prompt()
+
+    async def retire_empty(self) -> None:
+        due = [name for name, since in self._empty_since.items() if time.monotonic() - since > _RETIRE_AFTER]
+        for resource in due:
+            del self._empty_since[resource]
+        for endpoint in [self._endpoints.pop(resource) for resource in due]:
+            await endpoint.close()
+
+    def problems(self) -> dict[str, str | None]:
+        """For each resource, why it is not registered, or None."""
+        return {name: point.problem for name, point in self._endpoints.items() if name not in self._empty_since}
+
+    async def close(self) -> None:
+        await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))

@@ -1,0 +1,39 @@
+"""Socket names in the plugin directory: ours, and those of the plugins that we replace."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from deviceplugin.files import accepts_connections, remove
+
+_OURS = re.compile(r"gpudp-[0-9a-f]{8}-[0-9a-f]{8}\.sock")
+
+
+def fresh_name(resource: str) -> str:
+    """Never reused: a kubelet that still tracks a path may accept it without dialling."""
+    return f"gpudp-{hashlib.blake2s(resource.encode()).hexdigest()[:8]}-{os.urandom(4).hex()}.sock"
+
+
+def is_ours(name: str) -> bool:
+    return _OURS.fullmatch(name) is not None
+
+
+def remove_stale(plugin_dir: Path) -> None:
+    for path in plugin_dir.glob("gpudp-*.sock"):
+        if is_ours(path.name) and path.is_socket() and not accepts_connections(path):
+            remove(path)
+
+
+def rival_names(resource: str) -> tuple[str, str]:
+    """The sockets on which NVIDIA's plugin, and KubeVirt's own, would serve this name."""
+    return f"kubevirt-{resource.partition('/')[2]}.sock", f"kubevirt-{resource.replace('/', '-')}.sock"
+
+
+def live_rival(plugin_dir: Path, resources: Iterable[str]) -> str | None:
+    for resource in resources:
+        for name in rival_names(resource):
+            if os.access(f"{plugin_dir}/{name}", os.F_OK) and accepts_connections(plugin_dir / name):
+                return name
+    return None
