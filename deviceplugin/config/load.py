@@ -1,0 +1,48 @@
+"""Reads and checks a configuration file."""
+
+from pathlib import Path
+
+from deviceplugin import reasons
+from deviceplugin.config import yaml_text
+from deviceplugin.config.convert import convert
+from deviceplugin.config.schema import CONFIGURABLE_REASONS, Config, ConfigError
+from deviceplugin.files import read_regular
+from deviceplugin.text import cause, nearest
+
+
+def read_text(path: Path) -> str:
+    try:
+        return yaml_text.decode(read_regular(path, yaml_text.MAX_BYTES + 1))
+    except (OSError, yaml_text.YamlError) as error:
+        raise ConfigError(cause(error)) from error
+
+
+def parse(text: str) -> Config:
+    try:
+        documents = yaml_text.documents(text)
+    except yaml_text.YamlError as error:
+        raise ConfigError(str(error)) from error
+    if len(documents) > 1:
+        raise ConfigError(f"line {documents[1].line}: a second YAML document begins; only one is allowed")
+    config: Config = convert(documents[0], Config) if documents else Config()
+    _check_reasons(config)
+    _check_pools(config)
+    return config
+
+
+def _check_reasons(config: Config) -> None:
+    for code in config.severity.reasons:
+        key = f"severity.reasons.{code}"
+        if code not in reasons.REASONS:
+            raise ConfigError(f"{key}: unknown reason; did you mean {nearest(code, CONFIGURABLE_REASONS)!r}?")
+        if code not in CONFIGURABLE_REASONS:
+            hint = "; set it by number under severity.xids" if code.startswith("xid") else ""
+            raise ConfigError(f"{key}: this reason's severity is fixed{hint}")
+
+
+def _check_pools(config: Config) -> None:
+    takes_vgpus: dict[str, bool] = {}
+    for index, pool in enumerate(config.pools):
+        vgpus = bool(pool.match.vgpu_type)
+        if takes_vgpus.setdefault(pool.name, vgpus) != vgpus:
+            raise ConfigError(f"pools[{index}].name: {pool.name} cannot hold both vGPUs and passthrough devices")

@@ -1,0 +1,40 @@
+"""What the flags and DEVICEPLUGIN_* variables say. It does not change while the daemon runs."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.config.schema import Config, ConfigError, NvmlMode, RepairMode
+from deviceplugin.host.paths import HostPaths
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    paths: HostPaths
+    plugin_dir: Path
+    state_dir: Path
+    pod_resources_socket: Path
+    driver_root: Path
+    pci_ids: Path | None = None
+    config_file: Path | None = None
+    node_name: str | None = None
+    pod_name: str | None = None
+    http_address: tuple[str, int] | None = None
+    kube_api: bool = False
+    # These win over the configuration file when they are given.
+    interval: float | None = None
+    forget_after: float | None = None
+    repair: RepairMode | None = None
+    nvml: NvmlMode | None = None
+
+    def apply_to(self, config: Config) -> Config:
+        selectors = [*config.exclude, *(pool.match for pool in config.pools)]
+        if not self.node_name and any(selector.node for selector in selectors):
+            raise ConfigError("node: selecting by node needs --node-name, or NODE_NAME in the environment")
+        timings = replace(config.timings, **_given(interval=self.interval, forget_after=self.forget_after))
+        return replace(config, timings=timings, **_given(repair=self.repair, nvml=self.nvml))
+
+
+def _given(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,71 @@
+"""The configuration in force: the file if it is good, otherwise the last one that was."""
+
+import contextlib
+import logging
+import time
+
+from deviceplugin import files
+from deviceplugin.config.schema import Config, ConfigError
+from deviceplugin.config.settings import Settings
+from deviceplugin.model import Coverage
+
+_log = logging.getLogger(__name__)
+
+# A file that is written in place is empty for a moment, and empty is a valid configuration.
+_SETTLE = 0.2
+
+
+class ConfigSource:
+    def __init__(self, settings: Settings, last_good: str | None) -> None:
+        """Raises ConfigError if the file is bad and there is no last good one."""
+        self._settings = settings
+        self._path = settings.config_file
+        self._loaded = self._seen = files.identity(self._path) if self._path else None
+        self._seen_at = 0.0
+        self.config = settings.apply_to(Config())
+        self.good_text: str | None = None
+        self.problem: str | None = None
+        self._load()
+        if self.problem and last_good is not None:
+            with contextlib.suppress(ConfigError):
+                self._adopt(last_good)
+        if self.problem and self.good_text is None:
+            raise ConfigError(self.problem)
+
+    @property
+    def settling(self) -> bool:
+        return self._seen != self._loaded
+
+    @property
+    def coverage(self) -> Coverage:
+        if self.problem:
+            return Coverage("config", "reduced", f"{self.problem}; the last good configuration is in force")
+        return Coverage("config", "working" if self._path else "off")
+
+    def refresh(self) -> None:
+        if self._path is None:
+            return
+        file, now = files.identity(self._path), time.monotonic()
+        if file != self._seen:
+            self._seen, self._seen_at = file, now
+        elif self.settling and now - self._seen_at >= _SETTLE:
+            self._loaded, before = file, self.config
+            self._load()
+            if self.config != before:
+                _log.info("loaded the new configuration from %s", self._path)
+
+    def _load(self) -> None:
+        if self._path is None:
+            return
+        from deviceplugin.config.load import read_text  # a node without a file does not import YAML
+
+        try:
+            self._adopt(read_text(self._path))
+            self.problem = None
+        except ConfigError as error:
+            self.problem = f"{self._path}: {error}"
+
+    def _adopt(self, text: str) -> None:
+        from deviceplugin.config.load import parse
+
+        self.config, self.good_text = self._settings.apply_to(parse(text)), text

@@ -1,0 +1,126 @@
+"""The kinds of value that people type, each with a forgiving parser and its JSON Schema."""
+
+import re
+from typing import Any, ClassVar, Self
+
+from deviceplugin.model import COMPANION_CLASSES
+
+DOMAIN = "nvidia.com"
+_NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SPAN = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|sec|s|min|m|h|d)")
+_CLASSES = {"gpu": "03", "nvswitch": "0680", **{name: code for code, name in COMPANION_CLASSES.items()}}
+
+
+class Duration(float):
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "number"], "examples": ["500ms", "2s", "5m", 90]}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        spans = text.strip().lower()
+        spans += "s" if re.fullmatch(r"[0-9.]+", spans) else ""
+        if not spans or len(spans) > 64 or _SPAN.sub("", spans):
+            raise ValueError(f"{text!r} is not a duration such as 500ms, 2s, 5m or 1h")
+        return cls(sum(float(number) * _UNITS[unit] for number, unit in _SPAN.findall(spans)))
+
+
+class Period(Duration):
+    """A duration between repeats, which cannot be zero."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        period = super().parse(text)
+        if period < 0.01:
+            raise ValueError(f"{text!r} is too short; the least is 10ms")
+        return period
+
+
+class PciId(str):
+    SCHEMA: ClassVar[dict[str, Any]] = {
+        "type": ["string", "integer"],
+        "examples": ["10de:1eb8", "0x1eb8", 2330],
+    }
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(?:(?:0x)?([0-9a-f]{4}):)?(?:0x)?([0-9a-f]{4})", text.strip().lower())
+        if not match:
+            raise ValueError(f"{text!r} is not a PCI ID of four hex digits, such as 10de:1eb8 or 1eb8")
+        if match[1] not in (None, "10de"):
+            raise ValueError(f"{text!r} is not an NVIDIA device: its vendor is not 10de")
+        return cls(match[2])
+
+
+class PciClass(str):
+    """The leading hex digits of a class."""
+
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"], "examples": [*_CLASSES, "0302"]}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        word = text.strip().lower()
+        match = re.fullmatch(r"(?:0x)?((?:[0-9a-f]{2}){1,3})", _CLASSES.get(word, word))
+        if not match:
+            raise ValueError(f"{text!r} is neither a hex class such as 0302 nor one of {', '.join(_CLASSES)}")
+        return cls(match[1][:4])
+
+
+class AddressPattern(str):
+    """A glob over addresses as sysfs spells them."""
+
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": "string", "examples": ["0000:3b:00.0", "3B:00", "0000:8?:*"]}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        parts = text.strip().lower().split(":")
+        if parts == ["*"]:
+            return cls("*")
+        if len(parts) == 2:
+            parts = [parts[0], "*", "*"] if len(parts[0]) > 2 and parts[1] == "*" else ["0", *parts]
+        pattern = r"([0-9a-f*?]{1,8}):([0-9a-f*?]{1,2}):([01*?]?[0-9a-f*?])(?:\.([0-7*?]))?"
+        match = re.fullmatch(pattern, ":".join(parts))
+        if not match:
+            raise ValueError(f"{text!r} is not a PCI address or pattern, such as 0000:3b:00.0 or 3b:*")
+        domain, bus, slot, function = match.groups()
+        domain = domain[:-4].lstrip("0") + domain[-4:]  # NVML writes eight digits
+        return cls(f"{_pad(domain, 4)}:{_pad(bus, 2)}:{_pad(slot, 2)}.{function or '*'}")
+
+
+def _pad(part: str, width: int) -> str:
+    return part if "*" in part else part.zfill(width)
+
+
+class Glob(str):
+    """Compared without regard to case, and with white space as `_`."""
+
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"]}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not text.strip():
+            raise ValueError("it is empty")
+        return cls("_".join(text.lower().split()))
+
+
+class ResourceName(str):
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"], "examples": ["nvidia.com/t4", "t4"]}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        domain, slash, name = text.strip().rpartition("/")
+        domain = domain if slash else DOMAIN
+        if not re.fullmatch(_NAME, name):
+            raise ValueError(
+                f"{text!r} is not a resource name: after the slash come 1 to 63 letters, digits and -_. "
+                "with a letter or digit at each end"
+            )
+        reserved = domain.endswith("kubernetes.io") or domain.startswith("requests.")
+        if reserved or len(domain) > 244 or not re.fullmatch(rf"{_DNS_LABEL}(?:\.{_DNS_LABEL})*", domain):
+            raise ValueError(f"{text!r} is not a resource name: it needs a lower-case domain outside kubernetes.io")
+        return cls(f"{domain}/{name}")
+
+
+def plain(value: object) -> str | float:
+    """One of the values above, as JSON can hold it."""
+    return float(value) if isinstance(value, float) else str(value)

@@ -1,0 +1,116 @@
+"""YAML in which every scalar stays the text that was typed, so that the ID 0020 is not the number 16."""
+
+import codecs
+from collections.abc import Iterator
+from typing import NamedTuple, Union
+
+import yaml
+
+MAX_BYTES = 1 << 20
+_MAX_NODES = 100_000  # counting each alias as a copy
+_MAX_DEPTH = 40
+_NULLS = ("", "~", "null", "Null", "NULL")
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+class YamlError(Exception):
+    pass
+
+
+class Node(NamedTuple):
+    value: Union[str, list["Node"], dict[str, "Node"], None]  # noqa: UP007
+    line: int
+    size: int = 1
+
+    def plain(self) -> object:
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
+
+
+def decode(content: bytes) -> str:
+    if len(content) > MAX_BYTES:
+        raise YamlError("it is larger than 1 MiB")
+    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise YamlError(f"line {line}: it is not UTF-8; save the file as UTF-8") from error
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # from a web page, and invisible
+
+
+def documents(text: str) -> list[Node]:
+    """The documents that are not empty."""
+    try:
+        builder = _Builder(yaml.parse(text, Loader=_LOADER))
+        return [node for node in builder.documents() if node.value is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        typed = "".join(text.splitlines()[line - 1 : line])
+        hint = "; indent with spaces, not tabs" if "\t" in typed else ""
+        hint = hint or ("; put quotes around a pattern that starts with *" if "alias" in str(error.context) else "")
+        raise YamlError(f"line {line}: {error.problem}{hint}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise YamlError(str(error).partition("\n")[0]) from error
+
+
+class _Builder:
+    def __init__(self, events: Iterator[yaml.Event]) -> None:
+        self._events = events
+        self._anchors: dict[str, Node] = {}
+        self._count = 0
+
+    def documents(self) -> Iterator[Node]:
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                yield self._node(event, 0)
+
+    def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
+        line, before = (event.start_mark.line + 1 if event.start_mark else 1), self._count
+        if depth > _MAX_DEPTH:
+            raise YamlError(f"line {line}: it is nested too deeply")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise YamlError(f"line {line}: unknown alias *{event.anchor}; put quotes around a pattern")
+            node = self._anchors[event.anchor]
+            self._spend(node.size, line)
+            return node
+        self._spend(1, line)
+        value: str | list[Node] | dict[str, Node] | None
+        if isinstance(event, yaml.ScalarEvent):
+            value = None if not event.style and event.value in _NULLS else event.value
+        else:
+            children = list(self._children(depth))
+            value = _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
+        node = Node(value, line, self._count - before)
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _children(self, depth: int) -> Iterator[Node]:
+        while isinstance(event := next(self._events), yaml.NodeEvent):
+            yield self._node(event, depth + 1)
+
+    def _spend(self, nodes: int, line: int) -> None:
+        self._count += nodes
+        if self._count > _MAX_NODES:
+            raise YamlError(f"line {line}: it has over {_MAX_NODES:,} values once its aliases are expanded")
+
+
+def _mapping(children: list[Node]) -> dict[str, Node]:
+    own: dict[str, Node] = {}
+    merged: dict[str, Node] = {}
+    for key, node in zip(children[::2], children[1::2], strict=True):
+        if not isinstance(key.value, str):
+            raise YamlError(f"line {key.line}: a key must be plain text")
+        if key.value in own:
+            raise YamlError(f"line {key.line}: the key {key.value!r} is given twice")
+        if key.value != "<<":
+            own[key.value] = node._replace(line=key.line)
+            continue
+        for source in node.value if isinstance(node.value, list) else [node]:
+            if not isinstance(source.value, dict):
+                raise YamlError(f"line {key.line}: only a mapping can be merged")
+            merged = {**source.value, **merged}
+    return {**merged, **own}

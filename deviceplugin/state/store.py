@@ -1,0 +1,73 @@
+"""Keeps the state file equal to the state in memory, as far as the disk allows."""
+
+import asyncio
+import logging
+import time
+from pathlib import Path
+
+from deviceplugin import files
+from deviceplugin.model import Coverage
+from deviceplugin.state.format import State, StateError, decode, encode
+from deviceplugin.text import cause
+
+_log = logging.getLogger(__name__)
+
+FILE_NAME = "state.json"
+_MAX_SIZE = 64 << 20
+
+
+def peek(state_dir: Path) -> State:
+    """The saved state, or an empty one, without changing anything on disk."""
+    try:
+        return decode(files.read_regular(state_dir / FILE_NAME, _MAX_SIZE))
+    except (OSError, StateError):
+        return State()
+
+
+def make_directory(state_dir: Path, plugin_dir: Path) -> None:
+    # The plugin directory is the kubelet's to create.
+    state_dir.mkdir(mode=0o700, parents=plugin_dir not in state_dir.parents, exist_ok=True)
+
+
+class Store:
+    def __init__(self, state_dir: Path, plugin_dir: Path) -> None:
+        self._path = state_dir / FILE_NAME
+        self._plugin_dir = plugin_dir
+        self._writing = asyncio.Lock()
+        self._on_disk: tuple[bytes, files.Identity | None] | None = None
+        self.problem: str | None = None
+        self.state = self._load()
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage("state", "reduced" if self.problem else "working", self.problem or "")
+
+    async def save(self) -> None:
+        """Writes if the state changed, or if the file was changed or deleted behind our back."""
+        async with self._writing:
+            try:
+                while ((content := encode(self.state)), files.identity(self._path)) != self._on_disk:
+                    await asyncio.to_thread(self._write, content)
+                self.problem = None
+            except OSError as error:
+                self.problem = f"cannot write {self._path} ({cause(error)}); a restart would lose what is new"
+
+    def _write(self, content: bytes) -> None:
+        make_directory(self._path.parent, self._plugin_dir)
+        files.write_atomically(self._path, content)
+        self._on_disk = content, files.identity(self._path)
+
+    def _load(self) -> State:
+        try:
+            return decode(files.read_regular(self._path, _MAX_SIZE))
+        except (FileNotFoundError, NotADirectoryError):
+            return State()
+        except (OSError, StateError) as error:
+            aside = self._path.with_name(f"{FILE_NAME}.set-aside-{time.time_ns()}")
+            try:
+                self._path.rename(aside)
+                outcome = f"it is set aside as {aside.name}"
+            except OSError as failure:
+                outcome = f"it could not be set aside ({cause(failure)})"
+            _log.error("cannot use %s (%s); %s, with its cordons and faults", self._path, cause(error), outcome)
+            return State()
