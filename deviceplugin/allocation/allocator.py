@@ -1,0 +1,122 @@
+"""Answers the kubelet's Allocate and GetPreferredAllocation from the inventory."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from deviceplugin.allocation import placement
+from deviceplugin.allocation.nodes import NodeFinder, NotReady
+from deviceplugin.discovery.names import variable
+from deviceplugin.health import checks
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.inventory.engine import Engine
+from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
+from deviceplugin.model import Finding, Kind, Offer
+
+_ADMISSION_TAKES = 2.0
+
+
+class Allocator:
+    """`reconsider` recomputes and publishes the inventory at once; `rescan` asks for a look at the host."""
+
+    def __init__(
+        self, engine: Engine, paths: HostPaths, reconsider: Callable[[], None], rescan: Callable[[], None]
+    ) -> None:
+        self._engine = engine
+        self._finder = NodeFinder(paths)
+        self._reconsider = reconsider
+        self._rescan = rescan
+        self._changed_lists_at = float("-inf")
+
+    def allocate(self, resource: str, containers: Sequence[Sequence[str]]) -> list[Grant]:
+        claims = self._engine.claims
+        slots = [(resource, listed_id) for ids in containers for listed_id in ids]
+        offered = [[self._offer(resource, listed_id) for listed_id in dict.fromkeys(ids)] for ids in containers]
+        if not all(offered):
+            raise Refused("a container asked for no device")
+        claims.refresh()
+        claims.release(slots)  # the kubelet asks only for what is free
+        try:
+            for offers in offered:
+                self._check(offers, [other for others in offered if others is not offers for other in others])
+            grants = [self._grant(resource, offers) for offers in offered]
+        except Refused:
+            self._reconsider()
+            raise
+        claims.allocated(slots)
+        if any(self._group_mates(offer) for offers in offered for offer in offers):
+            self._changed_lists_at = time.monotonic()
+            self._reconsider()
+        return grants
+
+    def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        engine = self._engine
+        spread = engine.config.vgpu_placement == "spread"
+        return placement.prefer(
+            engine.inventory,
+            resource,
+            available,
+            required,
+            size,
+            spread=spread,
+            just_given=self._just_given(),
+        )
+
+    def _just_given(self) -> list[str]:
+        """The kubelet saves its checkpoint after each container, so what is not there yet is this one's.
+
+        It also saves after each list, so that says nothing if the last Allocate caused one.
+        """
+        claims, resources = self._engine.claims, self._engine.inventory.resources
+        if claims.refresh():
+            self._reconsider()
+        unsure = time.monotonic() - self._changed_lists_at < _ADMISSION_TAKES
+        recent = [
+            (allocation.at, slot)
+            for slot, allocation in claims.allocations.items()
+            if not allocation.recorded or (unsure and abs(allocation.at - self._changed_lists_at) < 0.1)
+        ]
+        offers = (resources.get(name, {}).get(listed_id) for _, (name, listed_id) in sorted(recent, reverse=True))
+        return [offer.device.id for offer in offers if offer]
+
+    def _offer(self, resource: str, listed_id: str) -> Offer:
+        offer = self._engine.inventory.resources.get(resource, {}).get(listed_id)
+        if offer is None:
+            raise UnknownDevice(f"{resource} has no device {listed_id[:80]!r} on this node")
+        return offer
+
+    def _group_mates(self, offer: Offer) -> list[Offer]:
+        """The other GPUs of its IOMMU group."""
+        device, offers = offer.device, self._engine.inventory.offers
+        if device.is_companion:
+            return []
+        members = [offers[i] for i in self._finder.group_members(device) if i in offers and i != device.id]
+        return [member for member in members if not member.device.is_companion]
+
+    def _check(self, offers: list[Offer], other_containers: list[Offer]) -> None:
+        claims = self._engine.claims
+        for offer in offers:
+            if offer.faults or offer.withdraw_when_free:
+                raise _refusal(offer, offer.faults or offer.findings)
+            for claim in self._engine.held.get(offer.device.id, ()):
+                if claims.of(claim[:2]):
+                    raise Refused(f"{offer.listed_id} may be held by a pod as {claim.resource} {claim.device_id}")
+            for mate in self._group_mates(offer):
+                held = claims.of((mate.resource, mate.listed_id)) or mate in other_containers
+                if held and mate not in offers:
+                    raise _refusal(offer, [checks.group_in_use(offer.device, mate.device.id)])
+
+    def _grant(self, resource: str, offers: list[Offer]) -> Grant:
+        # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.
+        devices = sorted((offer.device for offer in offers), key=lambda device: device.id)
+        try:
+            nodes = self._finder.nodes_for(devices, self._engine.config.vfio_nodes, self._engine.snapshot.egm)
+        except NotReady as problem:
+            self._rescan()
+            raise _refusal(self._engine.inventory.offers[problem.finding.subject], [problem.finding]) from problem
+        name = variable(resource, mdev=devices[0].kind is Kind.MDEV)
+        return Grant({name: ",".join(device.id for device in devices)}, nodes)
+
+
+def _refusal(offer: Offer, findings: Sequence[Finding]) -> Refused:
+    why = "; ".join(f"{found.reason}: {found.message}" for found in findings)
+    return Refused(f"{offer.listed_id} is Unhealthy ({why}). {findings[0].remedy}")

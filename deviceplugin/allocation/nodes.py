@@ -1,0 +1,64 @@
+"""The device nodes that a container needs, read afresh: group numbers change and are reused."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from deviceplugin.health import checks
+from deviceplugin.host import sysfs
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import NVIDIA_DRIVER
+from deviceplugin.model import Device, Finding, Kind
+
+
+class NotReady(Exception):
+    def __init__(self, found: Finding) -> None:
+        super().__init__(found.message)
+        self.finding = found
+
+
+class NodeFinder:
+    """Only links and listings are read, so it cannot hang."""
+
+    def __init__(self, paths: HostPaths) -> None:
+        self._paths = paths
+        self._dev = str(paths.dev)
+
+    def nodes_for(self, devices: Sequence[Device], mode: str, egm: Mapping[str, frozenset[str]]) -> list[str]:
+        """Paths as the host sees them. Raises NotReady if a device has changed since the last scan."""
+        nodes = [node for device in devices for node in self._of_device(device, mode)]
+        ids = {device.id for device in devices}
+        nodes += [name for name, gpus in sorted(egm.items()) if gpus and gpus <= ids and self._exists(name)]
+        return [f"/dev/{node}" for node in dict.fromkeys(nodes)]
+
+    def group_members(self, device: Device) -> list[str]:
+        if device.kind is Kind.MDEV:
+            return [device.id]
+        return sysfs.names(f"{self._paths.pci_devices}/{device.id}/iommu_group/devices")
+
+    def _exists(self, node: str) -> bool:
+        return os.access(f"{self._dev}/{node}", os.F_OK)
+
+    def _of_device(self, device: Device, mode: str) -> list[str]:
+        bus = self._paths.mdev_devices if device.kind is Kind.MDEV else self._paths.pci_devices
+        directory = f"{bus}/{device.id}"
+        group = self._usable_group(device, directory)
+        needed = [] if mode == "cdev" else ["vfio/vfio", f"vfio/{group}"]
+        iommufd = [] if mode == "group" else ["iommu", f"vfio/devices/{sysfs.vfio_cdev(directory)}"]
+        for node in needed or iommufd:
+            if not self._exists(node):
+                raise NotReady(checks.no_node(device.id, f"/dev/{node}"))
+        return needed + [node for node in iommufd if self._exists(node)]
+
+    def _usable_group(self, device: Device, directory: str) -> str:
+        driver = sysfs.link_name(f"{directory}/driver")
+        if driver is None and not os.path.exists(directory):
+            raise NotReady(checks.gone(device.id, device.id))
+        expected = {Kind.PASSTHROUGH: sysfs.is_vfio_driver(driver), Kind.SRIOV: driver == NVIDIA_DRIVER}
+        if not expected.get(device.kind, driver is not None):
+            raise NotReady(checks.unbound(device.id, driver))
+        group = sysfs.link_name(f"{directory}/iommu_group")
+        if group is None:
+            raise NotReady(checks.no_group(device.id))
+        if blockers := sysfs.group_blockers(str(self._paths.iommu_groups), group, device.id):
+            raise NotReady(checks.not_viable(device.id, group, blockers))
+        return group

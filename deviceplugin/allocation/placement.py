@@ -1,0 +1,89 @@
+"""The answer to GetPreferredAllocation. Pure and deterministic."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+
+from deviceplugin.addresses import first_function
+from deviceplugin.allocation import sharing, topology
+from deviceplugin.model import Inventory, Kind, Offer
+
+# Beyond this a resource is made of VFs, whose place in the tree is their GPU's.
+_MAX_FOR_TREE = 64
+_FREE_CARD, _SPLIT_CARD = 1 << 16, 1 << 17
+
+
+def prefer(
+    inventory: Inventory,
+    resource: str,
+    available: Sequence[str],
+    required: Sequence[str],
+    size: int,
+    *,
+    spread: bool = False,
+    just_given: Sequence[str] = (),
+) -> list[str]:
+    """`just_given` are the devices that the container being admitted has so far, latest first."""
+    offers = inventory.resources.get(resource, {})
+    musts = dict.fromkeys(required)
+    others = sorted(set(available).difference(musts))
+    usable = [offer for i in others if (offer := offers.get(i)) and offer.healthy and not offer.withdraw_when_free]
+    taken = [offers[i] for i in musts if i in offers]
+    wanted = min(size - len(musts), len(usable))
+    chosen = list(musts)
+    if wanted > 0 and not usable[0].device.is_vgpu and len(usable) + len(taken) <= _MAX_FOR_TREE:
+        chosen += _by_topology(inventory, usable, taken, wanted, just_given)
+    elif wanted > 0:
+        chosen += _by_sharing(inventory, resource, usable, taken, wanted, spread, {*others, *musts})
+    if len(chosen) < size:
+        # Allocate will refuse these, but an answer is owed.
+        chosen += sorted(set(others).difference(chosen))[: size - len(chosen)]
+    return chosen
+
+
+def _by_topology(
+    inventory: Inventory, usable: list[Offer], taken: list[Offer], wanted: int, just_given: Sequence[str]
+) -> list[str]:
+    candidates = [topology.Candidate(offer.device, required=True) for offer in taken]
+    candidates += [
+        topology.Candidate(offer.device, False, _pairing(offer, inventory.offers, just_given), bool(offer.findings))
+        for offer in usable
+    ]
+    listed_ids = {offer.device.id: offer.listed_id for offer in usable}
+    return [listed_ids[i] for i in topology.choose(candidates, wanted + len(taken)) if i in listed_ids]
+
+
+def _pairing(offer: Offer, offers: Mapping[str, Offer], just_given: Sequence[str]) -> int:
+    """Best is the card that this container has begun on; worst, one that it cannot have whole."""
+    device = offer.device
+    slot = first_function(device.id)[:-1]
+    card = [offers[address] for n in range(8) if (address := f"{slot}{n}") in offers and address != device.id]
+    mates = [mate for mate in card if mate.device.kind is Kind.PASSTHROUGH and mate.resource != offer.resource]
+    mates = [mate for mate in mates if mate.device.is_companion or device.is_companion]
+    begun = [just_given.index(mate.device.id) for mate in mates if mate.device.id in just_given]
+    if begun:
+        return min(begun)
+    gpu = next((mate for mate in mates if not mate.device.is_companion), None)
+    orphan = device.is_companion and (gpu is None or not gpu.healthy)
+    return _SPLIT_CARD if orphan or any(mate.holder for mate in mates) else _FREE_CARD
+
+
+def _by_sharing(
+    inventory: Inventory,
+    resource: str,
+    usable: list[Offer],
+    taken: list[Offer],
+    wanted: int,
+    spread: bool,
+    free: Set[str],
+) -> list[str]:
+    in_use = Counter(
+        offer.device.gpu
+        for offer in inventory.offers.values()
+        if (offer.healthy and offer.listed_id not in free if offer.resource == resource else offer.holder)
+    )
+    devices = [offer.device for offer in taken]
+    for warned in (False, True):
+        tier = [offer.device for offer in usable if bool(offer.findings) is warned]
+        if missing := wanted + len(taken) - len(devices):
+            devices += sharing.choose(tier, devices, missing, in_use, spread)
+    return [inventory.offers[device.id].listed_id for device in devices[len(taken) :]]

@@ -1,0 +1,1 @@
+"""What is wrong with a device: checks of the present, and faults that need memory."""

@@ -1,0 +1,86 @@
+"""Gathers every finding, present or remembered, and says which of them fall on a device."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from deviceplugin import reasons
+from deviceplugin.config.schema import Config
+from deviceplugin.health import checks, xids
+from deviceplugin.health.flapping import hold_downs
+from deviceplugin.health.ledger import Ledger
+from deviceplugin.health.links import follow_link
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.host.sysfs import is_vfio_driver
+from deviceplugin.model import Device, Finding, finding
+from deviceplugin.reasons import REASONS, Nature, Severity
+from deviceplugin.state.format import Cordon, Fault
+
+
+class Assessment:
+    """The findings of one moment."""
+
+    def __init__(self, snapshot: Snapshot, ledger: Ledger, cordons: dict[str, Cordon], config: Config) -> None:
+        self._snapshot = snapshot
+        self._config = config
+        self._by_subject: dict[str, list[tuple[int | None, Finding]]] = {}
+        self._hosts: dict[str, list[Finding]] = {}
+        for function in snapshot.functions.values():
+            self._add(checks.of_hardware(function))
+            if function.is_gpu and is_vfio_driver(function.driver) and function.vitals.silent_since is None:
+                self._add(follow_link(ledger, function, config.timings.warning_lasts))
+        self._add_faults(ledger.boot.faults)
+        faulty = {
+            (subject, instance)
+            for subject, scoped in self._by_subject.items()
+            for instance, found in scoped
+            if found.severity is Severity.UNHEALTHY and REASONS[found.reason].nature is Nature.HARDWARE
+        }
+        self._add_faults(hold_downs(ledger.boot, faulty, config.timings, ledger.clock()))
+        self._add(
+            finding(reasons.CORDONED, subject, f"{subject} is cordoned: {cordon.reason}")
+            for subject, cordon in cordons.items()
+        )
+
+    def of_gpu(self, address: str) -> list[Finding]:
+        return [found for _, found in self._by_subject.get(address, ())]
+
+    def of_present(self, device: Device) -> list[Finding]:
+        found = checks.of_present(device, self._snapshot)
+        if device.is_vgpu:
+            found += self._of_host(device.gpu) or self._of_host(device.parent or device.gpu)
+        if self._by_subject:
+            found += self._inherited(device)
+        return found
+
+    def of_lost(self, device: Device) -> list[Finding]:
+        return [checks.of_lost(device, self._snapshot)]
+
+    def _of_host(self, address: str) -> list[Finding]:
+        if address not in self._hosts:
+            self._hosts[address] = checks.of_vgpu_host(address, self._snapshot)
+        return self._hosts[address]
+
+    def _inherited(self, device: Device) -> list[Finding]:
+        # A fault on one MIG instance spares a vGPU only if that is known to be on another.
+        return [
+            found
+            for subject in dict.fromkeys((device.gpu, device.parent or device.id, device.id))
+            for instance, found in self._by_subject.get(subject, ())
+            if instance is None or device.mig_instance in (None, instance)
+        ]
+
+    def _add(self, findings: Iterable[Finding], instance: int | None = None) -> None:
+        for found in findings:
+            severity = self._config.severity.reasons.get(found.reason, found.severity)
+            if severity is not Severity.IGNORE:
+                scoped = self._by_subject.setdefault(found.subject, [])
+                scoped.append((instance, replace(found, severity=severity)))
+
+    def _add_faults(self, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            found = finding(fault.reason, fault.subject, fault.message)
+            if fault.reason == reasons.XID_FATAL and fault.xid is not None:
+                # The configuration may have changed since it was latched.
+                found = replace(found, severity=xids.severity_of(fault.xid, self._config.severity.xids))
+            self._add([found], fault.instance)

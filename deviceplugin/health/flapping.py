@@ -1,0 +1,50 @@
+"""Holds down hardware that keeps failing and recovering."""
+
+from collections.abc import Set
+
+from deviceplugin import reasons
+from deviceplugin.config.schema import Timings
+from deviceplugin.state.format import Boot, Fault, Flapping
+
+_STRIKES = 3
+_WINDOW = 600.0
+_MAX_HOLDS = 32
+
+Scope = tuple[str, int | None]  # a function, and perhaps one MIG instance of it
+
+
+def hold_downs(boot: Boot, faulty: Set[Scope], timings: Timings, now: float) -> list[Fault]:
+    """Notes which scopes have a hardware fault now, and returns those that are held down."""
+    known = {(record.subject, record.instance) for record in boot.flapping}
+    boot.flapping += [Flapping(*scope) for scope in faulty - known]
+    for record in boot.flapping:
+        _advance(record, (record.subject, record.instance) in faulty, timings, now)
+    boot.flapping = [record for record in boot.flapping if record.faulty or record.strikes or record.holds]
+    return [
+        Fault(
+            record.subject,
+            reasons.HELD_DOWN,
+            f"{record.subject} keeps failing; held down for {_length(record, timings):g} s",
+            record.instance,
+        )
+        for record in boot.flapping
+        if not record.faulty and now < record.free_at
+    ]
+
+
+def _advance(record: Flapping, faulty: bool, timings: Timings, now: float) -> None:
+    record.strikes = [at for at in record.strikes if now - at < _WINDOW]
+    # A long hold outlasts the window, so only ten good minutes in service end the doubling.
+    if not record.faulty and now - record.free_at >= _WINDOW:
+        record.holds = 0
+    if faulty and not record.faulty:
+        record.strikes = [*record.strikes, now][-_STRIKES:]
+        if record.holds or len(record.strikes) == _STRIKES:
+            record.holds = min(record.holds + 1, _MAX_HOLDS)
+    elif record.faulty and not faulty and record.holds:
+        record.free_at = now + _length(record, timings)
+    record.faulty = faulty
+
+
+def _length(record: Flapping, timings: Timings) -> float:
+    return min(timings.hold_down * 2.0 ** (record.holds - 1), timings.hold_down_max)

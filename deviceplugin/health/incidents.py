@@ -1,0 +1,66 @@
+"""Recognises the kernel-log lines that matter. Patterns are anchored: a line can quote a process name."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from deviceplugin import addresses
+from deviceplugin.health.xids import FELL_OFF_THE_BUS, RECOVERY_ACTION_CHANGED
+
+
+class What(Enum):
+    XID = auto()
+    START_FAILED = auto()
+    RESET_FAILED = auto()
+    WAKE_FAILED = auto()
+    AER_FAILED = auto()
+    AER_RECOVERED = auto()
+    ENUMERATED = auto()
+
+
+class Incident(NamedTuple):
+    what: What
+    subject: str
+    text: str = ""
+    xid: int = 0
+    instance: int | None = None
+    recovery_action: int | None = None
+
+
+_SLOT = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[01][0-9a-fA-F]"
+_ADDRESS = rf"{_SLOT}\.[0-7]"
+_XID = re.compile(
+    rf"NVRM: Xid \((?:PCI:)?({_SLOT})(?:\.[0-7])?(?: GPU-I:([0-9]{{1,9}}))?(?: GPU-CI:[0-9]+)?\): ([0-9]{{1,4}})\b,? ?"
+)
+_ACTION = re.compile(r"GPU recovery action changed from 0x\w+ \([^)]*\) to 0x([0-9a-f]{1,8}) \([^)]*\)\s*\Z")
+_BUS_LOSS = re.compile(rf"NVRM: (?:GPU |The NVIDIA GPU )({_ADDRESS})\b.*fallen off the bus", re.DOTALL)
+_START = re.compile(rf"\[nvidia-vgpu-vfio\] ([0-9a-fA-F-]{{36}}|{_ADDRESS}): start failed")
+_DEVICE = re.compile(rf"[\w-]+ ({_ADDRESS}): ")
+_DEVICE_MESSAGES = (
+    (re.compile(r"not ready [0-9]+ms after resume; giving up"), What.WAKE_FAILED),
+    (re.compile(r"not ready [0-9]+ms after [^;]+; giving up"), What.RESET_FAILED),
+    (re.compile(r"(Unable to|can't) change power state from \S+ to D0.*inaccessible"), What.WAKE_FAILED),
+    (re.compile(r"AER: [Dd]evice recovery failed"), What.AER_FAILED),
+    (re.compile(r"AER: [Dd]evice recovery successful"), What.AER_RECOVERED),
+    (re.compile(r"\[10de:[0-9a-f]{4}\] type 00 class"), What.ENUMERATED),
+)
+_MAX_TEXT = 200
+
+
+def recognise(line: str) -> Incident | None:
+    if match := _XID.match(line):
+        xid, rest = int(match[3]), line[match.end() :]
+        action = _ACTION.search(rest) if xid == RECOVERY_ACTION_CHANGED else None
+        instance = int(match[2]) if match[2] else None
+        gpu = addresses.normalize(match[1])
+        return Incident(What.XID, gpu, rest[:_MAX_TEXT], xid, instance, int(action[1], 16) if action else None)
+    if match := _BUS_LOSS.match(line):
+        return Incident(What.XID, addresses.normalize(match[1]), "GPU has fallen off the bus", FELL_OFF_THE_BUS)
+    if match := _START.match(line):
+        return Incident(What.START_FAILED, addresses.device_id(match[1]), line[match.end() :][:_MAX_TEXT].strip(". "))
+    if match := _DEVICE.match(line):
+        rest = line[match.end() :]
+        for pattern, what in _DEVICE_MESSAGES:
+            if pattern.match(rest):
+                return Incident(what, addresses.normalize(match[1]), rest[:_MAX_TEXT])
+    return None

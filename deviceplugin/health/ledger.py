@@ -1,0 +1,70 @@
+"""Faults that must be remembered, because the host shows no trace of them afterwards."""
+
+from collections.abc import Callable, Container
+
+from msgspec.structs import replace
+
+from deviceplugin import reasons
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.state.format import Boot, Fault
+
+_MAX_PER_SUBJECT = 32
+
+
+class Ledger:
+    def __init__(self, boot: Boot, clock: Callable[[], float]) -> None:
+        self.boot = boot
+        self.clock = clock
+
+    def record(self, fault: Fault, lasts: float | None = None) -> None:
+        """A repeat extends the fault and keeps its first message, so that it is not news again."""
+        fault = replace(fault, until=None if lasts is None else self.clock() + lasts)
+        key = (fault.subject, fault.reason, fault.instance, fault.xid)
+        for index, known in enumerate(self.boot.faults):
+            if (known.subject, known.reason, known.instance, known.xid) == key:
+                self.boot.faults[index] = replace(known, until=fault.until)
+                return
+        if lasts is None or sum(known.subject == fault.subject for known in self.boot.faults) < _MAX_PER_SUBJECT:
+            self.boot.faults.append(fault)
+
+    def has(self, subject: str, codes: Container[str]) -> bool:
+        return any(fault.subject == subject and fault.reason in codes for fault in self.boot.faults)
+
+    def drop(self, subject: str, codes: Container[str] = reasons.REASONS) -> None:
+        self.boot.faults = [f for f in self.boot.faults if f.subject != subject or f.reason not in codes]
+
+    def start_afresh(self, subject: str) -> None:
+        """The device was removed and has returned."""
+        self.drop(subject)
+        self.boot.failed_starts.pop(subject, None)
+        self.boot.aer_counts.pop(subject, None)
+
+    def clear(self, subject: str) -> set[str]:
+        """The operator's word. Returns what was forgotten.
+
+        The error counters' baseline stays, or old errors would be news again.
+        """
+        boot = self.boot
+        forgotten = {fault.reason for fault in boot.faults if fault.subject == subject}
+        if any(record.subject == subject and record.holds for record in boot.flapping):
+            forgotten.add(reasons.HELD_DOWN)
+        if boot.repairs.pop(subject, None):
+            forgotten.add("repair tries")
+        self.drop(subject)
+        boot.failed_starts.pop(subject, None)
+        boot.link_widths.pop(subject, None)
+        boot.flapping = [record for record in boot.flapping if record.subject != subject]
+        return forgotten
+
+    def follow(self, snapshot: Snapshot) -> None:
+        now = self.clock()
+        self.boot.faults = [fault for fault in self.boot.faults if fault.until is None or fault.until > now]
+        at_fault = {fault.subject for fault in self.boot.faults}
+        for address, function in snapshot.functions.items():
+            followed = function.physfn is None or address in at_fault
+            if followed and self.boot.inodes.setdefault(address, function.inode) != function.inode:
+                self.boot.inodes[address] = function.inode
+                self.start_afresh(address)
+        for address in self.boot.inodes.keys() - snapshot.functions.keys() - snapshot.unidentified.keys():
+            del self.boot.inodes[address]
+            self.start_afresh(address)

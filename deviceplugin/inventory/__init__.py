@@ -1,0 +1,1 @@
+"""Joins devices, findings and the kubelet's claims into what is offered."""

@@ -1,0 +1,188 @@
+"""Computes the inventory from what is true now. It does no I/O, and its clock is injected."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from deviceplugin.config.schema import Config
+from deviceplugin.discovery.devices import Discovery, as_passthrough
+from deviceplugin.discovery.pools import Pools
+from deviceplugin.discovery.type_names import TypeNames
+from deviceplugin.health import checks
+from deviceplugin.health.assessor import Assessment
+from deviceplugin.health.ledger import Ledger
+from deviceplugin.health.nvml_verdicts import NvmlVerdicts
+from deviceplugin.health.triage import Triage
+from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
+from deviceplugin.inventory.naming import Naming
+from deviceplugin.inventory.not_offered import not_offered
+from deviceplugin.inventory.roster import Roster
+from deviceplugin.inventory.takeover import Resolver, is_group_number
+from deviceplugin.kubelet.claims import Claim, Claims, Slot
+from deviceplugin.model import Device, Finding, Holder, Inventory, Kind, Offer
+from deviceplugin.reasons import REASONS, Nature, Severity
+from deviceplugin.state.format import Boot, State
+
+# The kernel takes a moment to finish a new device, and the kubelet to drop a renamed one.
+_SETTLE = 0.2
+
+
+class Engine:
+    def __init__(
+        self,
+        state: State,
+        boot_id: str,
+        products: Mapping[str, str],
+        claims: Claims,
+        config: Config,
+        node_name: str | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if state.boot.id != boot_id:
+            state.boot = Boot(boot_id)
+        self.state = state
+        self.claims = claims
+        self.config = config
+        self.ledger = Ledger(state.boot, clock)
+        self.triage = Triage(self.ledger)
+        self.snapshot = Snapshot()
+        self.inventory = Inventory()
+        self.held: dict[str, list[Claim]] = {}
+        self._node_name = node_name
+        self._clock = clock
+        self._nvml = NvmlVerdicts(self.ledger)
+        self._discovery = Discovery(products, TypeNames(state.vgpu_type_names))
+        self._roster = Roster()
+        self._resolver = Resolver(state.held_as, claims.release)
+        self._naming = Naming(Pools(config, node_name))
+        self._settling: dict[str, float] = {}
+        self._first = True
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self._settling) or self.snapshot.in_doubt
+
+    def see(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.ledger.follow(snapshot)
+
+    def take_reading(self, reading: Reading) -> None:
+        gpu = self.snapshot.functions.get(reading.gpu)
+        if gpu and gpu.driver == NVIDIA_DRIVER:
+            self._nvml.take(reading)
+            self._discovery.type_names.learn(gpu, reading.vgpu_types)
+
+    def gpus_for_nvml(self) -> tuple[str, ...]:
+        on_nvidia = [f for f in self.snapshot.functions.values() if f.driver == NVIDIA_DRIVER and f.is_gpu]
+        return tuple(sorted(gpu.address for gpu in on_nvidia if not self.excludes(gpu)))
+
+    def excludes(self, function: Function) -> bool:
+        return bool(self.config.exclude) and self._naming.pools.excludes(as_passthrough(function, {}))
+
+    def todays_resource(self, device: Device) -> str | None:
+        return self._naming.pools.resource_of(device)
+
+    def may_be_held(self, device_id: str) -> bool:
+        offer = self.inventory.offers.get(device_id)
+        slot = (offer.resource, offer.listed_id) if offer else ("", device_id)
+        return device_id in self.held or self.claims.unknowable(slot) or self.claims.of(slot) is not None
+
+    def evaluate(self) -> Inventory:
+        """Returns the previous object if nothing changed."""
+        snapshot, config, now, earlier = self.snapshot, self.config, self._clock(), self.inventory
+        if config is not self._naming.pools.config:
+            self._naming = Naming(Pools(config, self._node_name))
+        self._nvml.keep_only(self.gpus_for_nvml() if config.nvml != "off" else ())
+        present = self._discovery.devices(snapshot, config)
+        self._roster.follow(present, earlier.offers.__contains__, now)
+        devices = self._roster.devices
+        self.held = self._resolver.resolve(self.claims.current(), devices, snapshot, self._naming.pools.names())
+        self._roster.add_unseen(self.held)
+        self._roster.forget(now - config.timings.forget_after, self.may_be_held)
+
+        assessment = Assessment(snapshot, self.ledger, self.state.cordons, config)
+        offers = self._offers(present, assessment, now)
+        listed = offers.keys() | self._settling.keys() if self._settling else offers.keys()
+        explained = tuple(not_offered(snapshot, present, listed, self._naming.pools, assessment))
+        self._first = False
+        self.triage.keep_counts_of(snapshot.functions, (device.gpu for device in devices.values()))
+        if offers != earlier.offers or explained != earlier.notices:
+            resources: dict[str, dict[str, Offer]] = {}
+            for offer in offers.values():
+                resources.setdefault(offer.resource, {})[offer.listed_id] = offer
+            self.inventory = Inventory(offers, resources, explained)
+        return self.inventory
+
+    def _offers(self, present: Mapping[str, Device], assessment: Assessment, now: float) -> dict[str, Offer]:
+        devices, earlier = self._roster.devices, self.inventory.offers
+        busy_groups = self._busy_groups(present)
+        offers, settling = {}, {}
+        for device_id, slot in self._naming.slots(devices, self.held).items():
+            device, was = devices[device_id], earlier.get(device_id)
+            found = assessment.of_present(device) if device_id in present else assessment.of_lost(device)
+            if device.group in busy_groups and device_id in present and device_id not in self.held:
+                holder, whole_group = busy_groups[device.group]
+                if whole_group or not device.is_companion:
+                    found.append(checks.group_in_use(device, holder))
+            offer = self._offer(device, slot, found, was)
+            if offer is not was and self._must_settle(offer, was):
+                until = self._settling.get(device_id, now + _SETTLE)
+                if now < until:
+                    settling[device_id] = until
+                    continue
+            offers[device_id] = offer
+        self._settling = settling
+        return offers
+
+    def _must_settle(self, offer: Offer, was: Offer | None) -> bool:
+        if self._first or offer.holder:
+            return False
+        if was:
+            return was.resource != offer.resource
+        return not offer.healthy or offer.device.id in self._settling
+
+    def _busy_groups(self, present: Mapping[str, Device]) -> dict[str | None, tuple[str, bool]]:
+        """By group: the GPU that a pod holds, and whether it was given out as the whole group."""
+        busy: dict[str | None, tuple[str, bool]] = {}
+        for device_id, claims in self.held.items():
+            device = present.get(device_id)
+            if device and device.group and device.kind is not Kind.MDEV and not device.is_companion:
+                busy[device.group] = device_id, is_group_number(claims[0].device_id)
+        return busy
+
+    def _offer(self, device: Device, slot: Slot, found: list[Finding], was: Offer | None) -> Offer:
+        claims = self.held.get(device.id)
+        plain = was and not (found or claims or was.findings or was.holder)
+        if was and plain and was.device is device and was.resource == slot[0]:
+            return was
+        deferred = False
+        if claims or self.claims.unknowable(slot):
+            # The kubelet would count a withdrawn device twice, and refuse its pod at the next restart.
+            softened = [_deferred(one) for one in found]
+            deferred, found = softened != found, softened
+        found.sort(key=lambda one: one.severity is not Severity.UNHEALTHY)
+        healthy = not found or found[0].severity is not Severity.UNHEALTHY
+        offer = Offer(
+            device,
+            *slot,
+            healthy=healthy,
+            findings=tuple(found),
+            since=was.since if was and was.healthy == healthy else time.time(),
+            holder=_holder(claims[0]) if claims else None,
+            kept_name=bool(claims) and slot != self._naming.todays_slot(device),
+            withdraw_when_free=deferred,
+        )
+        return was if was and offer == was else offer
+
+
+def _deferred(found: Finding) -> Finding:
+    if REASONS[found.reason].nature is Nature.PRECAUTION and found.severity is Severity.UNHEALTHY:
+        return replace(found, severity=Severity.WARNING, message=f"{found.message} (withdrawn once it is free)")
+    return found
+
+
+def _holder(claim: Claim) -> Holder:
+    namespace, pod = claim.pod or (None, None)
+    return Holder(claim.source, namespace, pod, claim.entry.pod_uid if claim.entry else None)

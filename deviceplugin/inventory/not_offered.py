@@ -1,0 +1,44 @@
+"""Accounts for everything of NVIDIA's that is seen but not listed."""
+
+from collections.abc import Iterator, Mapping, Set
+
+from deviceplugin import reasons
+from deviceplugin.discovery import notices
+from deviceplugin.discovery.devices import as_passthrough
+from deviceplugin.discovery.pools import Pools
+from deviceplugin.health.assessor import Assessment
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.model import Device, Finding, finding
+
+
+def not_offered(
+    snapshot: Snapshot, present: Mapping[str, Device], listed: Set[str], pools: Pools, assessment: Assessment
+) -> Iterator[Finding]:
+    yield from notices.about_node(snapshot)
+    for device_id in sorted(present.keys() - listed):
+        device = present[device_id]
+        if pools.excludes(device):
+            yield _excluded(device_id)
+        else:
+            message = f"{device_id} has vGPU type {device.vgpu_type_id}, whose name is not known"
+            yield finding(reasons.TYPE_UNNAMED, device_id, message)
+
+    troubles = {uuid: mdev.trouble for uuid, mdev in snapshot.mdevs.items() if mdev.trouble}
+    troubles |= {f.address: f.trouble for f in snapshot.functions.values() if f.trouble and not f.is_gpu}
+    for device_id, trouble in sorted({**troubles, **snapshot.unidentified}.items()):
+        if trouble.lasting and device_id not in listed:
+            yield finding(reasons.UNREADABLE, device_id, trouble.message)
+
+    idle = [address for address, f in snapshot.functions.items() if f.is_gpu and address not in listed]
+    in_service = {device.gpu for device in present.values() if not device.is_companion} if idle else set()
+    for address in sorted(set(idle) - in_service):
+        gpu = snapshot.functions[address]
+        if pools.excludes(as_passthrough(gpu, {})):
+            yield _excluded(address)
+        else:
+            yield notices.about_idle_gpu(gpu, snapshot)
+            yield from assessment.of_gpu(address)
+
+
+def _excluded(device_id: str) -> Finding:
+    return finding(reasons.EXCLUDED, device_id, f"{device_id} is excluded by the configuration")

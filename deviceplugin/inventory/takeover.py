@@ -1,0 +1,126 @@
+"""Which device each of the kubelet's claims is about.
+
+The kubelet knows a device only by resource name and ID, and a claim may have been made by another
+plugin, under another name, or with an IOMMU group number for an ID.
+"""
+
+import re
+from collections.abc import Callable, Container, Mapping
+
+from deviceplugin.addresses import is_address
+from deviceplugin.config.values import DOMAIN
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.kubelet.claims import Claim, Slot
+from deviceplugin.model import COMPANION_CLASSES, Device, Kind
+from deviceplugin.state.format import HeldAs
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_CERTAINTY = {"pod-resources": 0, "allocate": 1, "checkpoint": 2}
+
+
+def is_group_number(listed_id: str) -> bool:
+    return listed_id.isascii() and listed_id.isdigit()
+
+
+def stand_in(device_id: str) -> Device:
+    """For a held device that this run has never seen. Left off the list, it would show as Healthy."""
+    return Device(device_id, Kind.PASSTHROUGH if is_address(device_id) else Kind.MDEV, gpu=device_id)
+
+
+def _given_to_vm(claim: Claim) -> list[str] | None:
+    """The addresses or UUIDs in KubeVirt's variable, or None if the plugin's answer is not known."""
+    if claim.entry is None or claim.entry.variables is None:
+        return None
+    values = [value for name, value in claim.entry.variables if "PCI_RESOURCE_" in name]
+    return [part for value in values for part in value.lower().split(",") if part]
+
+
+def _model(device: Device) -> str:
+    return f"{device.kind} {device.pci_id} {device.vgpu_type_id or ''}" if device.pci_id else ""
+
+
+class Resolver:
+    def __init__(self, held_as: dict[str, HeldAs], release: Callable[[list[Slot]], None]) -> None:
+        self._held_as = held_as
+        self._release = release
+
+    def resolve(
+        self,
+        claims: Mapping[Slot, Claim],
+        devices: Mapping[str, Device],
+        snapshot: Snapshot,
+        pools: Container[str],
+    ) -> dict[str, list[Claim]]:
+        """The claims on each device, the most certain first."""
+        held: dict[str, list[Claim]] = {}
+        still: dict[str, HeldAs] = {}
+        for slot, claim in claims.items():
+            key = " ".join(slot)
+            was = self._held_as.get(key)
+            device_id = was.device if was else self._identify(claim, claims, devices, snapshot, pools, held)
+            if device_id is None:
+                continue
+            model = _model(devices[device_id]) if device_id in devices else ""
+            if was and was.model and model and model != was.model:
+                # It became another model or vGPU type, which cannot happen under a running VM.
+                self._release([slot])
+                continue
+            still[key] = was if was and (was.model or not model) else HeldAs(device_id, model)
+            held.setdefault(device_id, []).append(claim)
+        self._held_as.clear()
+        self._held_as.update(still)
+        for rivals in held.values():
+            if len(rivals) > 1:
+                rivals.sort(key=lambda claim: _CERTAINTY[claim.source])
+        return held
+
+    def _identify(
+        self,
+        claim: Claim,
+        claims: Container[Slot],
+        devices: Mapping[str, Device],
+        snapshot: Snapshot,
+        pools: Container[str],
+        taken: Container[str],
+    ) -> str | None:
+        if claim.device_id in devices:
+            return claim.device_id
+        given = _given_to_vm(claim)
+        our_name = claim.resource.startswith(f"{DOMAIN}/") or claim.resource in pools
+        if given == [] or (given is None and not our_name):
+            return None
+        device_id: str | None = claim.device_id
+        if is_group_number(claim.device_id):
+            device_id = _device_of_group(claim, given, claims, devices, snapshot, taken)
+        if device_id is None or device_id in devices:
+            return device_id
+        ours = our_name and device_id not in snapshot.foreign
+        return device_id if ours and (is_address(device_id) or _UUID.fullmatch(device_id)) else None
+
+
+def _device_of_group(
+    claim: Claim,
+    given: list[str] | None,
+    claims: Container[Slot],
+    devices: Mapping[str, Device],
+    snapshot: Snapshot,
+    taken: Container[str],
+) -> str | None:
+    def group_of(device_id: str) -> str | None:
+        record = snapshot.functions.get(device_id) or snapshot.mdevs.get(device_id)
+        return record.group if record else None
+
+    def is_companion(device_id: str) -> bool:
+        function = snapshot.functions.get(device_id)
+        return function.pci_class in COMPANION_CLASSES if function else device_id.endswith((".1", ".2", ".3"))
+
+    def preference(device_id: str) -> tuple[bool, bool, str]:
+        named = device_id in devices and devices[device_id].default_name == claim.resource
+        return not named, is_companion(device_id), device_id
+
+    members = [device_id for device_id in given or snapshot.functions if group_of(device_id) == claim.device_id]
+    if not members and given:
+        # Group numbers change with a reboot or a rescan. The addresses in the variable do not.
+        free = [d for d in given if d not in taken and (claim.resource, group_of(d) or "") not in claims]
+        members = [device_id for device_id in free if not is_companion(device_id)] or free
+    return min(members, key=preference, default=None)
