@@ -1,0 +1,79 @@
+"""Commands that change the running daemon."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from deviceplugin.cli.options import state_directory, state_options
+from deviceplugin.report import admin
+from deviceplugin.report.admin import Reply, Request
+from deviceplugin.text import printable, storable
+
+
+def ask(request: Request, plugin_dir: Path, state_dir: Path | None) -> Reply:
+    try:
+        reply = admin.ask(state_directory(plugin_dir, state_dir), request)
+    except admin.NoDaemon as error:
+        hint = "Run this as the daemon's user with its --state-dir; deviceplugin doctor needs no daemon."
+        raise click.ClickException(f"{printable(str(error))}. {hint}") from error
+    if not reply.ok:
+        raise click.ClickException(printable(reply.message))
+    return reply
+
+
+def _tell(request: Request, where: dict[str, Any]) -> None:
+    request.id, request.reason = storable(request.id)[:200], storable(request.reason)[:1000]
+    click.echo(printable(ask(request, **where).message))
+
+
+@click.command()
+@click.argument("device", metavar="ID")
+@click.option("--reason", required=True, help="Why, for whoever looks next.")
+@state_options
+def cordon(device: str, reason: str, **where: Any) -> None:
+    """Take a device, or a whole GPU, out of service.
+
+    ID is a PCI address or a vGPU's UUID. A running VM is left alone: its device is withdrawn when
+    its pod ends. The cordon survives restarts and reboots.
+    """
+    _tell(Request("cordon", device, reason), where)
+
+
+@click.command()
+@click.argument("device", metavar="ID")
+@state_options
+def uncordon(device: str, **where: Any) -> None:
+    """Put a cordoned device or GPU back in service."""
+    _tell(Request("uncordon", device), where)
+
+
+@click.command()
+@click.argument("device", metavar="ID")
+@state_options
+def clear(device: str, **where: Any) -> None:
+    """Forget a device's or GPU's latched faults.
+
+    This also ends a hold-down and allows more repair tries. If there is nothing of that kind, it
+    declares that the pod named in the kubelet's checkpoint has ended: be sure that it has.
+    """
+    _tell(Request("clear", device), where)
+
+
+@click.group()
+def nvml() -> None:
+    """Pause or resume all use of NVML."""
+
+
+@nvml.command()
+@state_options
+def pause(**where: Any) -> None:
+    """Stop using NVML, and return once no GPU is held open. It survives restarts."""
+    _tell(Request("nvml-pause"), where)
+
+
+@nvml.command()
+@state_options
+def resume(**where: Any) -> None:
+    """Use NVML again."""
+    _tell(Request("nvml-resume"), where)

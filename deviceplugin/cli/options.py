@@ -1,0 +1,118 @@
+"""Options that several commands share. Each has a DEVICEPLUGIN_* variable, so `kubectl exec` needs none."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from deviceplugin.config.schema import ConfigError
+from deviceplugin.config.settings import Settings
+from deviceplugin.host.nvml.library import OPERATOR_DRIVER_ROOT
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.pci_ids import PciIdsError
+from deviceplugin.text import printable
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)
+_DIRECTORY = click.Path(path_type=Path, exists=True, file_okay=False)
+_STATE_SUBDIRECTORY = "kubevirt-gpu-plugin"
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+@contextlib.contextmanager
+def input_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, PciIdsError) as error:
+        raise BadInput(str(error)) from error
+
+
+def option(flag: str, *names: str, also: str | None = None, **settings: Any) -> Callable[[F], F]:
+    variable = "DEVICEPLUGIN_" + flag.partition("/")[0].removeprefix("--").upper().replace("-", "_")
+    envvar = [variable, also] if also else variable
+    return click.option(flag, *names, envvar=envvar, show_envvar=True, show_default=True, **settings)
+
+
+def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def state_options(function: F) -> F:
+    decorate: Callable[[F], F] = _all(
+        option(
+            "--plugin-dir",
+            type=PATH,
+            default="/var/lib/kubelet/device-plugins",
+            help="The kubelet's device plugin directory.",
+        ),
+        option(
+            "--state-dir",
+            type=PATH,
+            help=f"Saved state and the admin socket. Default: {_STATE_SUBDIRECTORY} in the plugin directory.",
+        ),
+    )
+    return decorate(function)
+
+
+def node_options(function: F) -> F:
+    decorate: Callable[[F], F] = _all(
+        option("--root", type=_DIRECTORY, default="/", help="Where sys, dev, proc and pci.ids are."),
+        option("--dev-dir", type=PATH, help="The host's /dev, if it is not dev under the root."),
+        state_options,
+        option("--pci-ids", type=PATH, help="The pci.ids that names resources. Default: the usual places."),
+        option(
+            "--driver-root",
+            type=PATH,
+            help=f"Where to look for NVML first. Default: /{OPERATOR_DRIVER_ROOT}.",
+        ),
+        option("--config", "config_file", type=PATH, help="The optional YAML configuration file."),
+        option("--node-name", also="NODE_NAME", help="This node's name, for events and node selectors."),
+        option(
+            "--nvml",
+            type=click.Choice(["on", "poll-only", "off"]),
+            help="poll-only never holds a GPU open; off never loads NVML. Default: on.",
+        ),
+    )
+    return decorate(function)
+
+
+def output_option(*formats: str) -> Callable[[F], F]:
+    return option("--output", "-o", type=click.Choice(formats), default=formats[0], help="The output format.")
+
+
+def state_directory(plugin_dir: Path, state_dir: Path | None) -> Path:
+    return (state_dir or plugin_dir / _STATE_SUBDIRECTORY).absolute()
+
+
+def settings_from(
+    root: Path,
+    dev_dir: Path | None,
+    plugin_dir: Path,
+    state_dir: Path | None,
+    driver_root: Path | None,
+    pod_resources_socket: Path | None = None,
+    **others: Any,
+) -> Settings:
+    root, plugin_dir = root.absolute(), plugin_dir.absolute()
+    return Settings(
+        paths=HostPaths(root, dev_dir.absolute() if dev_dir else None),
+        plugin_dir=plugin_dir,
+        state_dir=state_directory(plugin_dir, state_dir),
+        pod_resources_socket=(pod_resources_socket or plugin_dir.parent / "pod-resources/kubelet.sock").absolute(),
+        driver_root=(driver_root or root / OPERATOR_DRIVER_ROOT).absolute(),
+        **others,
+    )

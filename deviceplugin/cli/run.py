@@ -1,0 +1,73 @@
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from deviceplugin import __version__, files, logs
+from deviceplugin.cli.options import PATH, BadInput, input_errors, node_options, option, settings_from
+from deviceplugin.config.values import Duration, Period
+from deviceplugin.kubelet.sockets import fresh_name
+
+
+def _parsed_by(
+    parse: Callable[[str], object],
+) -> Callable[[click.Context, click.Parameter, str | None], object]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
+
+
+def _address(text: str) -> tuple[str, int] | None:
+    match = re.fullmatch(r"(?:\[(.+)\]:|([^:]*):)?([0-9]{1,5})", text.strip())
+    if text and not (match and 0 < int(match[3]) < 65536):
+        raise ValueError(f"{text!r} is not an address such as :9449, 127.0.0.1:9449 or [::1]:9449")
+    return (match[1] or match[2] or "", int(match[3])) if match else None
+
+
+@click.command()
+@node_options
+@option("--interval", metavar="DURATION", callback=_parsed_by(Period.parse), help="Between checks. Default: 2s.")
+@option(
+    "--forget-after",
+    metavar="DURATION",
+    callback=_parsed_by(Duration.parse),
+    help="How long a lost device stays listed as Unhealthy. Default: 5m.",
+)
+@option("--repair", type=click.Choice(["off", "dry-run", "on"]), help="Rebind and rescan GPUs. Default: off.")
+@option(
+    "--pod-resources-socket",
+    type=PATH,
+    help="Default: pod-resources/kubelet.sock beside the plugin directory.",
+)
+@option("--pod-name", also="POD_NAME", help="This pod's name. Pod-resources is trusted only if it lists it.")
+@option(
+    "--http-address",
+    metavar="[HOST]:PORT",
+    callback=_parsed_by(_address),
+    help="Serve /healthz, /readyz and /metrics here. Default: off.",
+)
+@option("--kube-api/--no-kube-api", default=False, help="Send events and a Node condition to the API server.")
+@option("--log-format", type=click.Choice(["text", "json"]), default="text", help="One line a record, either way.")
+@click.version_option(__version__, prog_name="deviceplugin")
+def run(log_format: str, **options: Any) -> None:
+    """Run the device plugin.
+
+    A flag or variable wins over the same setting in the configuration file.
+    """
+    from deviceplugin.daemon import main
+
+    settings = settings_from(**options)
+    if settings.kube_api and not settings.node_name:
+        raise BadInput("--kube-api needs --node-name, or NODE_NAME in the environment")
+    excess = len(os.fsencode(settings.plugin_dir / fresh_name(""))) - files.MAX_SOCKET_PATH
+    if excess > 0:
+        raise BadInput(f"--plugin-dir {settings.plugin_dir} is {excess} bytes too long to hold a unix socket")
+    logs.configure(log_format)
+    with input_errors():
+        main.run(settings)

@@ -1,0 +1,97 @@
+"""The status as a tree that fits 80 columns."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import click
+
+from deviceplugin.cli.output import wrapped
+from deviceplugin.model import Kind
+from deviceplugin.report.status import DeviceStatus, FindingStatus, HolderStatus, Status
+from deviceplugin.text import printable
+
+_FOLD_FROM = 5
+
+
+def render(status: Status, everything: bool) -> Iterator[str]:
+    for resource in status.resources:
+        counts = f"  {resource.allocatable}/{resource.capacity} Healthy"
+        yield click.style(printable(resource.name), bold=True) + counts
+        if resource.problem:
+            yield wrapped(resource.problem, "  ! ")
+        for gpu, members in groupby(resource.devices, key=lambda device: device.gpu):
+            devices = list(members)
+            if devices[0].kind is Kind.PASSTHROUGH:
+                for device in devices:
+                    yield from _device(device, "  ", f"  {_numa(device)}")
+            else:
+                yield from _vgpus(gpu, devices, everything)
+    if not status.resources:
+        yield "No device is offered."
+    if status.not_offered:
+        yield "\n" + click.style("Not offered", bold=True)
+        yield from _findings(status.not_offered, "  ")
+    if status.cordons:
+        yield "\n" + click.style("Cordons", bold=True)
+        yield from (wrapped(f"{c.id} since {c.since}: {c.reason}", "  ", "    ") for c in status.cordons)
+    yield "\n" + click.style("Sources", bold=True)
+    for state in ("working", "idle", "off"):
+        if names := [source.source for source in status.sources if source.state == state]:
+            yield wrapped(", ".join(names), f"  {state:<9}")
+    for source in status.sources:
+        if source.state == "reduced" or "paused" in source.detail:
+            yield wrapped(f"{source.source}: {source.detail}", f"  {source.state:<9}")
+
+
+def _vgpus(gpu: str, devices: list[DeviceStatus], everything: bool) -> Iterator[str]:
+    healthy = sum(device.healthy for device in devices)
+    yield f"  GPU {printable(gpu)}  {_numa(devices[0])}  {healthy}/{len(devices)} Healthy"
+    shared = [found for found in devices[0].findings if all(found in device.findings for device in devices)]
+    yield from _findings(shared, "    ")
+    plain = [device for device in devices if not device.holder and len(device.findings) == len(shared)]
+    folded = {device.id for device in plain} if len(plain) >= _FOLD_FROM and not everything else set()
+    for device in devices:
+        if device.id not in folded:
+            yield from _device(device, "    ", "", shared)
+    if folded:
+        since = _moment(max(device.since for device in plain))
+        yield f"    {len(plain)} free vGPUs  {_health(plain[0])} {since}  (--all lists them)"
+
+
+def _device(device: DeviceStatus, indent: str, place: str, said: Sequence[FindingStatus] = ()) -> Iterator[str]:
+    group = printable(device.iommu_group or "-")
+    yield f"{indent}{printable(device.id)}  {_health(device)} {_moment(device.since)}{place}  group {group}"
+    indent += "  "
+    if device.holder:
+        yield wrapped(_holder(device.holder), indent)
+    if device.kept_name:
+        yield wrapped(f"keeps this name and the ID {device.listed_id} until it is released", indent)
+    yield from _findings([found for found in device.findings if found not in said], indent)
+
+
+def _findings(findings: Sequence[FindingStatus], indent: str) -> Iterator[str]:
+    for found in findings:
+        yield wrapped(f"{found.reason}: {found.message}", indent, indent + "  ")
+        yield wrapped(found.remedy, indent + "  > ")
+
+
+def _holder(holder: HolderStatus) -> str:
+    if holder.pod:
+        pod = f"pod {holder.namespace}/{holder.pod}"
+        return f"held by VM {holder.vm}, {pod}" if holder.vm else f"held by {pod}"
+    return f"may be held by pod {holder.pod_uid} (checkpoint; may be stale)" if holder.pod_uid else "just allocated"
+
+
+def _health(device: DeviceStatus) -> str:
+    word, colour = ("Unhealthy", "red")
+    if device.healthy:
+        word, colour = ("Warning", "yellow") if device.findings else ("Healthy", "green")
+    return click.style(f"{word:<9}", fg=colour)
+
+
+def _numa(device: DeviceStatus) -> str:
+    return f"NUMA {'-' if device.numa_node is None else device.numa_node}"
+
+
+def _moment(timestamp: str) -> str:
+    return f"{timestamp[5:10]} {timestamp[11:19]}Z"

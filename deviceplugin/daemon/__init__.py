@@ -1,0 +1,1 @@
+"""The process: one loop that joins the other packages."""

@@ -1,0 +1,49 @@
+"""Keeps the claims current from pod-resources."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from deviceplugin.config.settings import Settings
+from deviceplugin.inventory.engine import Engine
+from deviceplugin.kubelet.pod_resources import PodResources
+from deviceplugin.model import Coverage
+
+_log = logging.getLogger(__name__)
+
+# The kubelet allows 100 requests a second to all of its clients together.
+_MIN_PAUSE = 0.25
+_THROTTLED_PAUSE = 5.0
+_MAX_PAUSE = 10.0
+
+
+class HoldersService:
+    def __init__(self, settings: Settings, engine: Engine, on_change: Callable[[], None]) -> None:
+        self._engine = engine
+        self._on_change = on_change
+        self._api = PodResources(settings.pod_resources_socket, settings.pod_name, engine.claims)
+        self._asked = False
+
+    @property
+    def coverage(self) -> Coverage:
+        unreadable = self._engine.claims.checkpoint_problem
+        if not self._asked:
+            return Coverage("holders", "idle", "not asked yet")
+        if self._api.problem is None:
+            return Coverage("holders", "reduced" if unreadable else "working", unreadable or "")
+        fallback = "holders come from the checkpoint and may be stale"
+        if unreadable:
+            fallback = f"{unreadable}; any device may be held"
+        return Coverage("holders", "reduced", f"{self._api.problem}; {fallback}")
+
+    async def run(self) -> None:
+        while True:
+            engine = self._engine
+            try:
+                if await self._api.poll(engine.config.timings.kubelet_warm_up):
+                    self._on_change()
+            except Exception:
+                _log.exception("could not ask pod-resources")
+            self._asked = True
+            least = _THROTTLED_PAUSE if self._api.throttled else _MIN_PAUSE
+            await asyncio.sleep(min(max(engine.config.timings.interval, least), _MAX_PAUSE))

@@ -1,0 +1,75 @@
+"""From start to exit."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+from deviceplugin import __version__
+from deviceplugin.config.settings import Settings
+from deviceplugin.config.source import ConfigSource
+from deviceplugin.daemon.core import Daemon, LockLost
+from deviceplugin.host import pci_ids
+from deviceplugin.kubelet import sockets
+from deviceplugin.kubelet.lock import NodeLock
+from deviceplugin.logs import fields
+from deviceplugin.report.telemetry import Telemetry
+from deviceplugin.state.store import peek
+
+_log = logging.getLogger(__name__)
+
+_SHUTDOWN_TIME = 1.2
+
+
+def run(settings: Settings) -> NoReturn:
+    """Raises ConfigError or PciIdsError before it has touched anything."""
+    config = ConfigSource(settings, peek(settings.state_dir).last_good_config)
+    path, products = pci_ids.find(settings.paths.root, settings.pci_ids)
+    _log.info("starting", extra=fields(version=__version__, root=str(settings.paths.root), pci_ids=str(path or "")))
+    if path is None:
+        _log.warning("no pci.ids was found, so passthrough resources are named by hex ID; see --pci-ids")
+    status = asyncio.new_event_loop().run_until_complete(_serve(settings, config, products))
+    logging.shutdown()
+    os._exit(status)  # a thread that is stuck in sysfs or on the disk must not hold up the exit
+
+
+async def _serve(settings: Settings, config: ConfigSource, products: dict[str, str]) -> int:
+    loop, lock = asyncio.get_running_loop(), NodeLock(settings.plugin_dir)
+    # One each for the state file and the metrics, and one for name look-ups.
+    loop.set_default_executor(ThreadPoolExecutor(max_workers=3))
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    web, daemon = None, None
+    if settings.http_address:
+        from deviceplugin.daemon.web import Web
+
+        web = Web(settings.http_address, lock)
+
+    async def work() -> None:
+        nonlocal daemon
+        await lock.acquire(head_start=2 * config.config.timings.interval + 1)
+        sockets.remove_stale(settings.plugin_dir)
+        daemon = Daemon(settings, config, products, lock, web.metrics if web else Telemetry())
+        if web:
+            web.daemon = daemon
+        await daemon.run()
+
+    working, stopping = asyncio.create_task(work()), asyncio.create_task(stop.wait())
+    listening = [asyncio.create_task(web.listen())] if web else []
+    await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+    failure = working.exception() if working.done() else None
+    if isinstance(failure, LockLost):
+        _log.error("another instance has taken over the plugin directory; leaving")
+    elif failure:
+        _log.error("the daemon failed", exc_info=failure)
+    for task in (working, *listening):
+        task.cancel()
+    if daemon:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(daemon.close(), _SHUTDOWN_TIME)
+    _log.info("stopped")
+    return 1 if failure else 0

@@ -1,0 +1,1 @@
+"""Explains why a node offers no GPUs, or why its VMs will not start."""

@@ -1,0 +1,52 @@
+"""The command that fixes each of the daemon's findings."""
+
+import shlex
+
+from deviceplugin import reasons
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
+from deviceplugin.report.status import FindingStatus
+
+ENABLE_IOMMU = "grubby --update-kernel=ALL --args='intel_iommu=on iommu=pt' && reboot"
+_PCI = "/sys/bus/pci/devices"
+_RESET = "nvidia-smi --gpu-reset -i {id} && deviceplugin clear {id}"
+_RESCAN = f"echo 1 > {_PCI}/{{id}}/remove && echo 1 > /sys/bus/pci/rescan"
+_VGPU_MANAGER = "systemctl restart nvidia-vgpu-mgr"
+_BY_REASON = {
+    reasons.NO_GPU: "lspci -nn -d 10de:",
+    reasons.NO_VFIO: "modprobe vfio-pci",
+    reasons.NO_DEVICE_NODE: "modprobe vfio-pci && ls -lR /dev/vfio",
+    reasons.NO_IOMMU_GROUP: ENABLE_IOMMU,
+    reasons.GONE: "echo 1 > /sys/bus/pci/rescan",
+    reasons.VFS_DISABLED: "/usr/lib/nvidia/sriov-manage -e {id}",
+    reasons.TYPE_UNNAMED: "nvidia-smi vgpu -s -v",
+    reasons.MIG_NO_INSTANCES: "nvidia-smi mig -i {id} -cgi PROFILE  # or: nvidia-smi -i {id} -mig 0",
+    reasons.START_FAILED: _VGPU_MANAGER,
+    reasons.STARTS_FAILING: _VGPU_MANAGER,
+    reasons.HELD_DOWN: "deviceplugin clear {id}",
+    reasons.EARLIER_FAULT: "deviceplugin clear {id}",
+    reasons.GPU_LOST: "reboot",
+    reasons.NO_HANDLE: "dmesg | grep RmInitAdapter; nvidia-smi --gpu-reset -i {id}",
+    **dict.fromkeys((reasons.OFF_BUS, reasons.AER_FAILED, reasons.RESET_FAILED, reasons.WAKE_FAILED), _RESCAN),
+    **dict.fromkeys((reasons.XID_FATAL, reasons.RECOVERY_ACTION, reasons.RESET_REQUIRED), _RESET),
+    **dict.fromkeys((reasons.MIG_PENDING, reasons.REMAP_PENDING, reasons.ECC_UNCORRECTABLE), _RESET),
+}
+
+
+def bind_to_vfio(address: str) -> str:
+    return f"driverctl set-override {shlex.quote(address)} vfio-pci"
+
+
+def fix_for(found: FindingStatus, snapshot: Snapshot) -> str:
+    subject, function = shlex.quote(found.subject), snapshot.functions.get(found.subject)
+    if found.reason == reasons.GROUP_NOT_VIABLE and function and function.blockers:
+        return " && ".join(bind_to_vfio(member) for member, _ in function.blockers)
+    if found.reason in (reasons.NO_DRIVER, reasons.HOST_DRIVER, reasons.UNBOUND) and function:
+        return bind_to_vfio(found.subject)
+    if found.reason == reasons.NO_VGPU:
+        vfs = sorted((f for f in snapshot.functions.values() if f.physfn == found.subject), key=lambda f: f.address)
+        if vfs and vfs[0].vgpu_type is not None:
+            return f"echo TYPE_ID > {_PCI}/{vfs[0].address}/nvidia/current_vgpu_type"
+        return f"uuidgen > {_PCI}/{vfs[0].address if vfs else subject}/mdev_supported_types/TYPE/create"
+    on_nvidia = function is not None and function.driver == NVIDIA_DRIVER
+    look = "nvidia-smi -q -i {id}" if on_nvidia else "dmesg | grep {id}; lspci -vv -s {id}"
+    return _BY_REASON.get(found.reason, look).format(id=subject)

@@ -1,0 +1,74 @@
+"""One look at the node: the daemon's word if one answers, or else the daemon's own code, run once."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from deviceplugin.config.schema import Config
+from deviceplugin.config.settings import Settings
+from deviceplugin.config.source import ConfigSource
+from deviceplugin.host import pci_ids
+from deviceplugin.host.nvml import client
+from deviceplugin.host.nvml.poller import NvmlUse
+from deviceplugin.host.scanner import Scanner
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.inventory.engine import Engine
+from deviceplugin.kubelet.claims import Claims
+from deviceplugin.model import Coverage
+from deviceplugin.report import admin
+from deviceplugin.report.status import Status, describe
+from deviceplugin.state.store import peek
+
+_LOOK_AGAIN = 0.25
+_MAX_LOOKS = 20
+
+
+class Survey(NamedTuple):
+    settings: Settings
+    snapshot: Snapshot
+    status: Status
+    from_daemon: bool
+
+
+def survey(settings: Settings, use_nvml: bool) -> Survey:
+    try:
+        status = admin.ask(settings.state_dir, admin.Request("status")).status
+    except admin.NoDaemon:
+        status = None
+    if status:
+        return Survey(settings, asyncio.run(Scanner(settings.paths).scan()), status, True)
+    return asyncio.run(_without_daemon(settings, use_nvml))
+
+
+async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
+    state = peek(settings.state_dir)
+    source = ConfigSource(settings, state.last_good_config)
+    products: Mapping[str, str] = pci_ids.find(settings.paths.root, settings.pci_ids)[1]
+    claims = Claims(settings.plugin_dir, state.released_entries)
+    claims.refresh()
+    engine = Engine(state, settings.paths.boot_id(), products, claims, source.config, settings.node_name)
+    scanner = Scanner(settings.paths)
+    for _ in range(_MAX_LOOKS):
+        engine.see(await scanner.scan(cdevs=source.config.vfio_nodes == "cdev"))
+        if not engine.snapshot.in_doubt:
+            break
+        await asyncio.sleep(_LOOK_AGAIN)
+    nvml = await _poll_nvml(engine, settings, source.config) if use_nvml else Coverage("nvml", "off")
+    engine.evaluate()
+    return Survey(settings, engine.snapshot, describe(engine, settings.node_name, {}, [source.coverage, nvml]), False)
+
+
+async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> Coverage:
+    use = NvmlUse(engine.gpus_for_nvml(), settings.paths.root, settings.driver_root, 0, config.timings.nvml_deadline)
+    if config.nvml == "off" or engine.state.nvml_paused:
+        return Coverage("nvml", "off", "it is paused or turned off")
+    if not use.gpus:
+        return Coverage("nvml", "idle")
+    library = use.library()
+    if library is None:
+        return Coverage("nvml", "reduced", use.no_library())
+    slot = client.helper_slot(settings.state_dir, "poll")
+    for _ in range(2):  # a missing handle counts the second time
+        if problem := await client.poll(slot, library, use.gpus, use.deadline, engine.take_reading):
+            return Coverage("nvml", "reduced", problem)
+    return Coverage("nvml", "working")

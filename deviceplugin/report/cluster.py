@@ -1,0 +1,106 @@
+"""Sends events and the Node's condition from a thread of its own, so that the API server delays nothing."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from deviceplugin.model import Coverage, Inventory, Offer
+from deviceplugin.report import announcements
+from deviceplugin.report.announcements import Condition, Topic
+from deviceplugin.report.changes import Transition
+from deviceplugin.text import cause
+
+if TYPE_CHECKING:
+    from deviceplugin.report.kube_client import KubeClient
+
+_log = logging.getLogger(__name__)
+
+_GATHER = 1.0  # a GPU's vGPUs may fail over a few scans
+_HEARTBEAT = 300.0
+_MAX_RETRY = 60.0
+_MAX_WAITING = 256
+_BURST = 25
+_SECONDS_PER_EVENT = 10.0
+
+
+class ClusterReporter:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._lock = threading.Lock()
+        self._prompted = threading.Event()
+        self._inventory: Inventory | None = None
+        self._waiting: dict[Topic, dict[str, Offer]] = {}
+        self._client: KubeClient | None = None
+        self._condition: Condition | None = None
+        self._condition_since = time.time()
+        self._heartbeat_at = 0.0
+        self._tokens, self._refilled_at = float(_BURST), time.monotonic()
+        self.coverage = Coverage("kubernetes-api", "idle", "nothing sent yet")
+        threading.Thread(target=self._run, name="cluster", daemon=True).start()
+
+    def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
+        with self._lock:
+            self._inventory = inventory
+            for topic, offer in announcements.topics(transitions):
+                # Moved to the end, so that a GPU's latest event is also its last.
+                self._waiting[topic] = offers = self._waiting.pop(topic, {})
+                offers[offer.device.id] = offer
+            while len(self._waiting) > _MAX_WAITING:
+                del self._waiting[next(iter(self._waiting))]
+        self._prompted.set()
+
+    def _run(self) -> None:
+        failures = 0
+        while True:
+            if not failures:
+                self._prompted.wait(_SECONDS_PER_EVENT if self._waiting else _HEARTBEAT)
+            time.sleep(min(_GATHER * 2 ** min(failures, 10), _MAX_RETRY))
+            self._prompted.clear()
+            try:
+                self._report()
+                failures, self.coverage = 0, Coverage("kubernetes-api", "working")
+            except Exception as error:
+                failures += 1
+                detail = f"cannot report to the API server ({cause(error)[:300]}); events and the condition wait"
+                self.coverage = Coverage("kubernetes-api", "reduced", detail)
+
+    def _report(self) -> None:
+        from deviceplugin.report.kube_client import KubeClient  # slow, so not on the way to the first list
+
+        client = self._client = self._client or KubeClient(self._node)
+        try:
+            self._send_condition(client)
+        finally:
+            self._send_events(client)  # a role may allow one and not the other
+
+    def _send_condition(self, client: "KubeClient") -> None:
+        if self._inventory is None:
+            return
+        condition = announcements.condition(self._inventory)
+        if condition != self._condition or time.monotonic() >= self._heartbeat_at:
+            if self._condition and condition.healthy != self._condition.healthy:
+                self._condition_since = time.time()
+            client.set_condition(condition, self._condition_since)
+            self._condition, self._heartbeat_at = condition, time.monotonic() + _HEARTBEAT
+
+    def _send_events(self, client: "KubeClient") -> None:
+        from deviceplugin.report.kube_client import Rejected
+
+        now = time.monotonic()
+        self._tokens = min(_BURST, self._tokens + (now - self._refilled_at) / _SECONDS_PER_EVENT)
+        self._refilled_at = now
+        while self._waiting and self._tokens >= 1:
+            with self._lock:
+                topic = next(iter(self._waiting))
+                offers = self._waiting.pop(topic)
+            try:
+                client.send_event(announcements.event(topic, offers.values()))
+            except Rejected as error:
+                _log.warning("the API server refused an event for pod %s: %s", topic.pod, error)
+            except Exception:
+                with self._lock:
+                    self._waiting = {topic: offers, **self._waiting}
+                raise
+            self._tokens -= 1

@@ -1,0 +1,76 @@
+"""The writes to the Kubernetes API. They block, so they are called from the reporter's thread."""
+
+import time
+
+from lightkube import ApiError, Client
+from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+
+from deviceplugin.report.announcements import CONDITION_TYPE, Condition, Event
+from deviceplugin.report.status import timestamp
+
+_COMPONENT = "kubevirt-gpu-plugin"
+_REPEATS_WITHIN = 600.0
+
+# The generated models would cost 10 MiB for the sake of two small documents.
+_Event = create_namespaced_resource("", "v1", "Event", "events")
+_Node = create_global_resource("", "v1", "Node", "nodes")
+
+
+class Rejected(Exception):
+    """The API server will never take this event."""
+
+
+class KubeClient:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._client = Client()
+        self._sent: dict[Event, tuple[str, int, float]] = {}
+
+    def send_event(self, event: Event) -> None:
+        now = time.time()
+        self._sent = {key: sent for key, sent in self._sent.items() if now - sent[2] < _REPEATS_WITHIN}
+        name, count, _ = self._sent.pop(event, (f"{_COMPONENT}.{time.time_ns():x}", 0, now))
+        namespace = event.topic.namespace or "default"
+        try:
+            if count:
+                repeat = {"count": count + 1, "lastTimestamp": timestamp(now)}
+                self._client.patch(_Event, name, repeat, namespace=namespace)
+            else:
+                self._client.create(_Event.from_dict(self._new_event(event, name, namespace, now)))
+        except ApiError as error:
+            # A pod's namespace can be on its way out.
+            if event.topic.pod and not count and error.status.code in (403, 404, 422):
+                raise Rejected(str(error)) from error
+            raise
+        self._sent[event] = name, count + 1, now
+
+    def _new_event(self, event: Event, name: str, namespace: str, now: float) -> dict[str, object]:
+        topic = event.topic
+        # For a Node the kubelet gives the name as the UID, and `kubectl describe` looks for that.
+        target = {"kind": "Node", "name": self._node, "uid": self._node}
+        if topic.pod:
+            target = {"kind": "Pod", "name": topic.pod, "namespace": namespace, "uid": topic.pod_uid or ""}
+        return {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": name, "namespace": namespace},
+            "involvedObject": {"apiVersion": "v1", **target},
+            "type": event.type,
+            "reason": event.reason,
+            "message": event.message,
+            "count": 1,
+            "firstTimestamp": timestamp(now),
+            "lastTimestamp": timestamp(now),
+            "source": {"component": _COMPONENT, "host": self._node},
+        }
+
+    def set_condition(self, condition: Condition, since: float) -> None:
+        entry = {
+            "type": CONDITION_TYPE,
+            "status": str(condition.healthy),
+            "reason": condition.reason,
+            "message": condition.message,
+            "lastHeartbeatTime": timestamp(time.time()),
+            "lastTransitionTime": timestamp(since),
+        }
+        self._client.patch(_Node.Status, self._node, {"status": {"conditions": [entry]}})

@@ -1,0 +1,161 @@
+"""Prometheus metrics. Series of devices are made from the inventory at each scrape, and so go with them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from deviceplugin import __version__
+from deviceplugin.model import Coverage, Inventory
+from deviceplugin.report.changes import Transition
+from deviceplugin.report.telemetry import Telemetry
+from deviceplugin.text import printable
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_REPAIR_OUTCOMES = ("succeeded", "failed", "dry-run")
+
+_Rows = Iterable[tuple[Sequence[object], float]]
+
+
+class View(NamedTuple):
+    """What a scrape shows. It is immutable, so that it can be rendered off the loop."""
+
+    inventory: Inventory
+    registration: Mapping[str, str | None]
+    sources: Sequence[Coverage]
+    xids: Mapping[tuple[str, int], int]
+
+
+def _family(name: str, meaning: str, labels: str, rows: _Rows) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"deviceplugin_{name}", meaning, labels=labels.split())
+    for values, number in rows:
+        family.add_metric([printable("" if value is None else str(value)) for value in values], float(number))
+    return family
+
+
+class _Scrape(Collector):
+    def __init__(self, view: View, transitions: Counter[tuple[str, bool]], registrations: Counter[str]) -> None:
+        self._view = view
+        self._transitions = transitions
+        self._registrations = registrations
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._devices()
+        yield from self._daemon()
+
+    def _devices(self) -> Iterator[Metric]:
+        inventory = self._view.inventory
+        offers = [(offer, (offer.resource, offer.device.id, offer.device.gpu)) for offer in inventory.offers.values()]
+        yield _family(
+            "device_healthy",
+            "1 if the kubelet is told that the device is Healthy.",
+            "resource device gpu kind",
+            (((*key, offer.device.kind), offer.healthy) for offer, key in offers),
+        )
+        yield _family(
+            "device_finding",
+            "1 for each reason that applies to a device.",
+            "resource device gpu reason severity",
+            {(*key, found.reason, found.severity): 1 for offer, key in offers for found in offer.findings}.items(),
+        )
+        yield _family(
+            "device_holder",
+            "1 for a device that a pod holds. Unless the source is pod-resources, it may be stale.",
+            "resource device gpu holder_namespace holder_pod holder_vm source",
+            (((*key, held.namespace, held.pod, held.vm, held.source), 1) for o, key in offers if (held := o.holder)),
+        )
+        yield _family(
+            "health_transitions_total",
+            "Changes of a device's health.",
+            "resource device gpu to",
+            (
+                ((*key, "healthy" if healthy else "unhealthy"), self._transitions[offer.device.id, healthy])
+                for offer, key in offers
+                for healthy in (True, False)
+                if (offer.device.id, False) in self._transitions
+            ),
+        )
+        yield _family(
+            "not_offered",
+            "1 for each reason why the node, or a GPU, offers nothing.",
+            "subject reason",
+            {(notice.subject, notice.reason): 1 for notice in inventory.notices}.items(),
+        )
+        yield _family("xids_total", "Xids seen, of any severity.", "gpu xid", self._view.xids.items())
+
+    def _daemon(self) -> Iterator[Metric]:
+        sources, registration = self._view.sources, self._view.registration
+        yield _family(
+            "resource_registered",
+            "1 if the kubelet is watching the resource.",
+            "resource",
+            (((name,), problem is None) for name, problem in registration.items()),
+        )
+        yield _family(
+            "registrations_total",
+            "Registrations with the kubelet that led to a stream.",
+            "resource",
+            (((name,), self._registrations[name]) for name in registration),
+        )
+        yield _family(
+            "source_state",
+            "1 for the state of each source of knowledge: working, reduced, idle or off.",
+            "source state",
+            (((source.source, source.state), 1) for source in sources),
+        )
+        bad_file = any(source.source == "config" and source.state == "reduced" for source in sources)
+        yield _family("config_valid", "0 while the last good configuration stands in.", "", [((), not bad_file)])
+        yield _family("build_info", "The running version.", "version", [((__version__,), 1)])
+
+
+class Metrics(Telemetry):
+    def __init__(self) -> None:
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        prometheus.ProcessCollector(registry=registry)
+        self._rpc = prometheus.Histogram(
+            "deviceplugin_rpc_duration_seconds",
+            "Time to answer.",
+            ["method"],
+            registry=registry,
+            buckets=_BUCKETS,
+        )
+        self._scan = prometheus.Histogram(
+            "deviceplugin_scan_duration_seconds",
+            "Time to scan.",
+            ["trigger"],
+            registry=registry,
+            buckets=_BUCKETS,
+        )
+        self._repairs = prometheus.Counter("deviceplugin_repairs", "Repair tries.", ["outcome"], registry=registry)
+        for outcome in _REPAIR_OUTCOMES:
+            self._repairs.labels(outcome)
+        self._transitions: Counter[tuple[str, bool]] = Counter()
+        self._registrations: Counter[str] = Counter()
+
+    def registered(self, resource: str) -> None:
+        self._registrations[resource] += 1
+
+    def served(self, method: str, seconds: float) -> None:
+        self._rpc.labels(method).observe(seconds)
+
+    def scanned(self, full: bool, seconds: float) -> None:
+        self._scan.labels("periodic" if full else "event").observe(seconds)
+
+    def repaired(self, outcome: str) -> None:
+        self._repairs.labels(outcome).inc()
+
+    def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
+        self._transitions.update((offer.device.id, offer.healthy) for offer, _ in transitions)
+        for key in [key for key in self._transitions if key[0] not in inventory.offers]:
+            del self._transitions[key]
+
+    def renderer(self, view: View) -> Callable[[], bytes]:
+        """Call this on the loop, and what it returns on any thread."""
+        scrape = _Scrape(view, self._transitions.copy(), self._registrations.copy())
+        return lambda: prometheus.generate_latest(scrape) + prometheus.generate_latest(self._registry)

@@ -1,0 +1,143 @@
+"""The status document. It is `deviceplugin status --output json`, so fields may be added but not changed."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from deviceplugin import __version__
+from deviceplugin.inventory.engine import Engine
+from deviceplugin.model import Coverage, Finding, Kind, Offer
+from deviceplugin.reasons import Severity
+
+
+class _Part(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class FindingStatus(_Part, frozen=True):
+    reason: str
+    severity: Severity
+    subject: str
+    message: str
+    remedy: str
+
+
+class HolderStatus(_Part, frozen=True):
+    source: str
+    may_be_stale: bool
+    namespace: str | None
+    pod: str | None
+    pod_uid: str | None
+    vm: str | None
+
+
+class DeviceStatus(_Part, frozen=True):
+    id: str
+    listed_id: str
+    kept_name: bool
+    todays_resource: str | None
+    default_name: str | None
+    kind: Kind
+    gpu: str
+    pci_id: str
+    vgpu_type: str | None
+    healthy: bool
+    since: str
+    numa_node: int | None
+    iommu_group: str | None
+    findings: list[FindingStatus]
+    holder: HolderStatus | None
+
+
+class ResourceStatus(_Part, frozen=True):
+    name: str
+    capacity: int
+    allocatable: int
+    registered: bool
+    problem: str | None
+    devices: list[DeviceStatus]
+
+
+class CordonStatus(_Part, frozen=True):
+    id: str
+    reason: str
+    since: str
+
+
+class MdevType(_Part, frozen=True):
+    id: str
+    name: str
+
+
+class Status(_Part, frozen=True):
+    version: str
+    node: str | None
+    resources: list[ResourceStatus]
+    not_offered: list[FindingStatus]
+    cordons: list[CordonStatus]
+    sources: list[Coverage]
+    mdev_types: list[MdevType]  # of every mdev on the node, offered or not
+
+    @property
+    def devices(self) -> list[DeviceStatus]:
+        return [device for resource in self.resources for device in resource.devices]
+
+
+def timestamp(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def describe(
+    engine: Engine, node: str | None, registration: Mapping[str, str | None], sources: Iterable[Coverage]
+) -> Status:
+    resources = []
+    for name, offers in sorted(engine.inventory.resources.items()):
+        devices = [
+            _device(offer, engine) for offer in sorted(offers.values(), key=lambda o: (o.device.gpu, o.device.id))
+        ]
+        problem = registration.get(name, "no daemon is running")
+        healthy = sum(device.healthy for device in devices)
+        resources.append(ResourceStatus(name, len(devices), healthy, problem is None, problem, devices))
+    types = {(mdev.type_id or "", mdev.type_name) for mdev in engine.snapshot.mdevs.values() if mdev.type_name}
+    return Status(
+        __version__,
+        node,
+        resources,
+        [_finding(notice) for notice in engine.inventory.notices],
+        [
+            CordonStatus(key, cordon.reason, timestamp(cordon.at))
+            for key, cordon in sorted(engine.state.cordons.items())
+        ],
+        list(sources),
+        [MdevType(*pair) for pair in sorted(types)],
+    )
+
+
+def _finding(found: Finding) -> FindingStatus:
+    return FindingStatus(found.reason, found.severity, found.subject, found.message, found.remedy)
+
+
+def _device(offer: Offer, engine: Engine) -> DeviceStatus:
+    device, held = offer.device, offer.holder
+    holder = None
+    if held:
+        stale = held.source != "pod-resources"
+        holder = HolderStatus(held.source, stale, held.namespace, held.pod, held.pod_uid, held.vm)
+    return DeviceStatus(
+        id=device.id,
+        listed_id=offer.listed_id,
+        kept_name=offer.kept_name,
+        todays_resource=engine.todays_resource(device) if offer.kept_name else offer.resource,
+        default_name=device.default_name,
+        kind=device.kind,
+        gpu=device.gpu,
+        pci_id=device.pci_id,
+        vgpu_type=device.vgpu_type,
+        healthy=offer.healthy,
+        since=timestamp(offer.since),
+        numa_node=device.numa,
+        iommu_group=device.group,
+        findings=[_finding(found) for found in offer.findings],
+        holder=holder,
+    )

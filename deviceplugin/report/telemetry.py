@@ -1,0 +1,18 @@
+"""What the daemon counts. This base counts nothing, so a daemon without HTTP imports no metrics."""
+
+from collections.abc import Iterable
+
+from deviceplugin.kubelet.contract import Meter
+from deviceplugin.model import Inventory
+from deviceplugin.report.changes import Transition
+
+
+class Telemetry(Meter):
+    def scanned(self, full: bool, seconds: float) -> None:
+        pass
+
+    def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
+        pass
+
+    def repaired(self, outcome: str) -> None:
+        pass

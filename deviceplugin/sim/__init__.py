@@ -1,0 +1,1 @@
+"""A fake node and a fake kubelet, for the demo, the tests and a laptop."""

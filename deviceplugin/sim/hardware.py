@@ -1,0 +1,47 @@
+"""What is plugged into a fake node, whether or not its kernel sees it."""
+
+from msgspec import Struct
+
+VFIO = "vfio-pci"
+NVIDIA = "nvidia"
+
+# Names from the PCI ID Project's list, for the devices that the presets use.
+PRODUCTS = {
+    "10f9": "TU106 High Definition Audio Controller",
+    "1ada": "TU106 USB 3.1 Host Controller",
+    "1adb": "TU106 USB Type-C UCSI Controller",
+    "1aef": "GA102 High Definition Audio Controller",
+    "1eb8": "TU104GL [Tesla T4]",
+    "1f08": "TU106 [GeForce RTX 2060 Rev. A]",
+    "20b0": "GA100 [A100 SXM4 40GB]",
+    "2231": "GA102GL [RTX A5000]",
+    "2236": "GA102GL [A10]",
+    "22a3": "GH100 [H100 NVSwitch]",
+    "2330": "GH100 [H100 SXM5 80GB]",
+    "26b9": "AD102GL [L40S]",
+    "2941": "GB100 [HGX GB200]",
+}
+
+
+class Part(Struct, frozen=True):
+    """One PCI function."""
+
+    address: str
+    pci_id: str = "1eb8"
+    pci_class: str = "030200"
+    vendor: str = "10de"
+    subsystem_id: str = "0000"
+    driver: str | None = VFIO  # what binds when it is found
+    numa: int = 0
+    bridges: tuple[str, ...] = ()  # from the root port down; empty on the root bus
+    iommu: bool = True
+    group_with: str | None = None  # shares this function's IOMMU group
+    physfn: str | None = None
+    total_vfs: int = 0
+    boot_vga: bool = False
+    mdev_types: dict[str, str] = {}  # directory to name, while on NVIDIA's driver
+    vgpu_types: dict[int, str] = {}  # of a vendor-VFIO VF
+
+
+class SimError(Exception):
+    pass

@@ -1,0 +1,241 @@
+"""A fake kubelet: the real protocol on real sockets, with the real one's checkpoint and habits."""
+
+import base64
+import contextlib
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+import grpc
+
+from deviceplugin import files
+from deviceplugin.config.values import ResourceName
+from deviceplugin.kubelet import checkpoint
+from deviceplugin.kubelet.api import deviceplugin_pb2 as api
+from deviceplugin.kubelet.api import deviceplugin_pb2_grpc as rpc
+from deviceplugin.kubelet.api import podresources_pb2 as pods_api
+from deviceplugin.kubelet.api import podresources_pb2_grpc as pods_rpc
+from deviceplugin.kubelet.contract import KUBELET_SOCKET
+from deviceplugin.sim.hardware import SimError
+
+T = TypeVar("T")
+
+_TIMEOUT = 10.0
+
+
+@dataclass
+class Plugin:
+    """One registration."""
+
+    socket: str
+    channel: grpc.Channel
+    stub: rpc.DevicePluginStub
+    connected: bool = True
+    lists: int = 0
+    listed_at: float = 0.0
+    devices: dict[str, api.Device] = field(default_factory=dict)
+
+    @property
+    def healthy(self) -> set[str]:
+        return {key for key, device in self.devices.items() if self.connected and device.health == "Healthy"}
+
+
+class Assignment(NamedTuple):
+    pod: str
+    uid: str
+    resource: str
+    ids: tuple[str, ...]
+    response: api.ContainerAllocateResponse
+
+
+class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer):
+    def __init__(self, directory: Path, pod_resources: bool = True) -> None:
+        self.plugin_dir = directory.absolute() / "device-plugins"
+        self._pods_socket = directory.absolute() / "pod-resources" / KUBELET_SOCKET if pod_resources else None
+        self._changed = threading.Condition()
+        self._servers: list[grpc.Server] = []
+        self._running: set[str] = set()
+        self.plugins: dict[str, Plugin] = {}
+        self.assignments: list[Assignment] = []
+        self.registrations: list[api.RegisterRequest] = []
+        self.pod_lists = 0
+        # Ways in which a real kubelet misbehaves.
+        self.on_register: Literal["connect", "reject", "ignore"] = "connect"
+        self.lists_pods = True
+        self.reading = threading.Event()
+        self.reading.set()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        self.plugin_dir.mkdir(parents=True, exist_ok=True)
+        for path in self.plugin_dir.iterdir():
+            if path.is_socket():
+                files.remove(path)
+        self._write_checkpoint()
+        if self._pods_socket:
+            self._pods_socket.parent.mkdir(exist_ok=True)
+            self._serve(self._pods_socket, pods_rpc.add_PodResourcesListerServicer_to_server)
+        self._serve(self.plugin_dir / KUBELET_SOCKET, rpc.add_RegistrationServicer_to_server)
+
+    def _serve(self, socket: Path, add: Callable[[Any, grpc.Server], None]) -> None:
+        server = grpc.server(ThreadPoolExecutor(4))
+        add(self, server)
+        server.add_insecure_port(f"unix:{socket}")
+        server.start()
+        self._servers.append(server)
+
+    def stop(self) -> None:
+        while self._servers:
+            self._servers.pop().stop(None).wait()
+        with self._changed:
+            plugins, self.plugins = self.plugins, {}
+        for plugin in plugins.values():
+            plugin.channel.close()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def Register(self, request: api.RegisterRequest, context: grpc.ServicerContext) -> api.Empty:
+        self.registrations.append(request)
+        try:
+            valid = ResourceName.parse(request.resource_name) == request.resource_name
+        except ValueError:
+            valid = False
+        if self.on_register == "reject" or not valid or request.version != "v1beta1":
+            context.abort(grpc.StatusCode.UNKNOWN, f"cannot register {request.resource_name}")
+        if self.on_register == "connect":
+            channel = grpc.insecure_channel(f"unix:{self.plugin_dir / request.endpoint}")
+            plugin = Plugin(request.endpoint, channel, rpc.DevicePluginStub(channel))
+            with contextlib.suppress(grpc.RpcError):
+                plugin.stub.GetDevicePluginOptions(api.Empty(), timeout=_TIMEOUT)
+            with self._changed:
+                if context.is_active():
+                    self.plugins[request.resource_name] = plugin
+                    threading.Thread(target=self._watch, args=(plugin,), daemon=True).start()
+                else:
+                    channel.close()
+        return api.Empty()
+
+    def _watch(self, plugin: Plugin) -> None:
+        with contextlib.suppress(grpc.RpcError, ValueError):
+            for answer in plugin.stub.ListAndWatch(api.Empty()):
+                with self._changed:
+                    plugin.listed_at = time.perf_counter()
+                    plugin.devices = {device.ID: device for device in answer.devices}
+                    plugin.lists += 1
+                    self._write_checkpoint()
+                    self._changed.notify_all()
+                self.reading.wait()
+        with self._changed:
+            plugin.connected = False  # and it never dials again
+            self._changed.notify_all()
+        plugin.channel.close()
+
+    def List(
+        self, request: pods_api.ListPodResourcesRequest, context: grpc.ServicerContext
+    ) -> pods_api.ListPodResourcesResponse:
+        answer = pods_api.ListPodResourcesResponse()
+        with self._changed:
+            self.pod_lists += 1
+            for pod in sorted(self._running) if self.lists_pods else ():
+                container = answer.pod_resources.add(name=pod, namespace="default").containers.add(name="compute")
+                for held in self.assignments:
+                    if held.pod == pod:
+                        container.devices.add(resource_name=held.resource, device_ids=held.ids)
+        return answer
+
+    def counts(self, resource: str) -> tuple[int, int]:
+        """Capacity and allocatable, as on the Node."""
+        plugin = self.plugins.get(resource)
+        return (len(plugin.devices), len(plugin.healthy)) if plugin else (0, 0)
+
+    def healthy(self, resource: str) -> set[str]:
+        plugin = self.plugins.get(resource)
+        return plugin.healthy if plugin else set()
+
+    def in_use(self, resource: str) -> set[str]:
+        running = [held for held in self.assignments if held.pod in self._running and held.resource == resource]
+        return {device_id for held in running for device_id in held.ids}
+
+    def wait_for(self, condition: Callable[[], T], timeout: float = _TIMEOUT) -> T:
+        """Raises TimeoutError. The condition is tried after each list."""
+        with self._changed:
+            if result := self._changed.wait_for(condition, timeout):
+                return result
+        raise TimeoutError
+
+    def admit(self, pod: str, requests: Mapping[str, int | Sequence[str]]) -> list[Assignment]:
+        """Gives one container a number of devices of each resource, or exactly the IDs named."""
+        with self._changed:
+            self.assignments = [held for held in self.assignments if held.pod in self._running]
+        uid, granted = str(uuid.uuid4()), []
+        for resource, wanted in requests.items():
+            ids = tuple(self._choose(resource, wanted) if isinstance(wanted, int) else wanted)
+            request = api.AllocateRequest(container_requests=[api.ContainerAllocateRequest(devices_ids=ids)])
+            answer = self.plugins[resource].stub.Allocate(request, timeout=_TIMEOUT)
+            granted.append(Assignment(pod, uid, resource, ids, answer.container_responses[0]))
+        self.adopt(*granted)
+        return granted
+
+    def adopt(self, *assignments: Assignment) -> None:
+        """Records running pods, such as those that another plugin served."""
+        with self._changed:
+            self.assignments += assignments
+            self._running.update(held.pod for held in assignments)
+            self._write_checkpoint()
+
+    def finish(self, pod: str) -> None:
+        """The pod ends. Its checkpoint entry stays until the next admission."""
+        with self._changed:
+            self._running.discard(pod)
+
+    def _choose(self, resource: str, count: int) -> Sequence[str]:
+        free = self.healthy(resource) - self.in_use(resource)
+        if len(free) < count:
+            raise SimError(f"{count} of {resource} were requested, and {len(free)} are available")
+        asked = api.ContainerPreferredAllocationRequest(available_deviceIDs=free, allocation_size=count)
+        request = api.PreferredAllocationRequest(container_requests=[asked])
+        return (
+            self.plugins[resource]
+            .stub.GetPreferredAllocation(request, timeout=_TIMEOUT)
+            .container_responses[0]
+            .deviceIDs
+        )
+
+    def _write_checkpoint(self) -> None:
+        entries = [
+            {
+                "PodUID": held.uid,
+                "ContainerName": "compute",
+                "ResourceName": held.resource,
+                "DeviceIDs": {"0": held.ids},
+                "AllocResp": base64.b64encode(held.response.SerializeToString()).decode(),
+            }
+            for held in self.assignments
+        ]
+        registered = {resource: sorted(plugin.healthy) for resource, plugin in self.plugins.items()}
+        content = json.dumps({"Data": {"PodDeviceEntries": entries or None, "RegisteredDevices": registered}})
+        with contextlib.suppress(FileNotFoundError):  # someone deleted the directory
+            draft = self.plugin_dir / ".checkpoint"
+            draft.write_text(content)
+            draft.replace(self.plugin_dir / checkpoint.FILE_NAME)
+
+    def table(self) -> list[str]:
+        rows = [f"{'RESOURCE':<48}{'CAPACITY':>9}{'ALLOCATABLE':>13}{'IN USE':>8}"]
+        for resource in sorted(self.plugins):
+            capacity, allocatable = self.counts(resource)
+            rows.append(f"{resource:<48}{capacity:>9}{allocatable:>13}{len(self.in_use(resource)):>8}")
+        return rows

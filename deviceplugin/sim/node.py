@@ -1,0 +1,239 @@
+"""A fake node that changes as a kernel would. All of its state is in its directory."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from deviceplugin.host import sysfs
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.sim.hardware import NVIDIA, PRODUCTS, Part, SimError
+from deviceplugin.sim.tree import Tree, link, write
+
+_TYPES_HEADER = "ID    : vGPU Name"
+AER_TOTALS = {"correctable": "TOTAL_ERR_COR", "nonfatal": "TOTAL_ERR_NONFATAL", "fatal": "TOTAL_ERR_FATAL"}
+
+
+class FakeNode:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.paths = HostPaths(self.root)
+        self.tree = Tree(self.paths)
+        self._parts = self.tree.private / "parts"
+        # The one guard between these methods and a real machine's devices.
+        if not self._parts.is_dir():
+            raise SimError(f"{root} is not a simulated node; make one with deviceplugin sim create")
+
+    @classmethod
+    def create(cls, root: Path, iommufd: bool = False, real_nodes: bool = False) -> Self:
+        paths = HostPaths(root)
+        if paths.sys.exists() or paths.proc.exists() or set(sysfs.names(paths.vfio)) - {"vfio"}:
+            raise SimError(f"{root} already has a sys, proc or VFIO devices; choose an empty directory")
+        for directory in (root / "sim/parts", paths.pci_devices, paths.iommu_groups):
+            directory.mkdir(parents=True)
+        node = cls(root)
+        for feature, wanted in (("iommufd", iommufd), ("real-nodes", real_nodes)):
+            if wanted:
+                (node.tree.private / feature).touch()
+        for name in ("vfio/vfio", "nvidiactl", *(["iommu"] if iommufd else [])):
+            node.tree.make_node(name)
+        products = "".join(f"\n\t{pci_id}  {name}" for pci_id, name in PRODUCTS.items())
+        write(root / "usr/pci.ids", f"10de  NVIDIA Corporation{products}")
+        write(paths.sys / "bus/pci/rescan", b"")
+        write(paths.proc / "cmdline", "intel_iommu=on iommu=pt")
+        write(paths.proc / "cpuinfo", "flags\t\t: fpu vmx")
+        for pid, command in ((1, "systemd"), (2, "kthreadd"), (900, "nvidia-vgpu-mgr")):
+            write(paths.proc / f"{pid}/comm", command)
+        node.new_boot()
+        return node
+
+    def new_boot(self) -> None:
+        """A new boot ID and an empty kernel log. The devices stay as they are."""
+        write(self.paths.proc / "sys/kernel/random/boot_id", str(uuid.uuid4()))
+        if not self.paths.kmsg.is_char_device():
+            self.paths.kmsg.write_bytes(b"")
+
+    def log(self, text: str, facility: int = 0) -> None:
+        if self.paths.kmsg.is_file():
+            escaped = "".join(chr(b) if 32 <= b < 127 and b != 92 else f"\\x{b:02x}" for b in text.encode())
+            with self.paths.kmsg.open("a") as log:
+                log.write(f"{facility << 3 | 3},{log.tell()},0,-;{escaped}\n")
+
+    def part(self, address: str) -> Part:
+        try:
+            return msgspec.json.decode((self._parts / address).read_bytes(), type=Part)
+        except OSError:
+            raise SimError(f"the node has no PCI function {address}") from None
+
+    def directory(self, device_id: str) -> Path:
+        for bus in (self.paths.pci_devices, self.paths.mdev_devices):
+            if (bus / device_id).is_symlink():
+                return Path(os.path.normpath(bus / os.readlink(bus / device_id)))
+        raise SimError(f"{device_id} is not on the node's buses")
+
+    def is_present(self, address: str) -> bool:
+        return (self.paths.pci_devices / address).is_symlink()
+
+    def driver(self, device_id: str) -> str | None:
+        return sysfs.link_name(f"{self.directory(device_id)}/driver")
+
+    def group(self, device_id: str) -> str | None:
+        return sysfs.link_name(f"{self.directory(device_id)}/iommu_group")
+
+    def mdevs(self, parent: str) -> list[str]:
+        return sorted(path.parent.name for path in self.directory(parent).glob("*-*-*/mdev_type"))
+
+    def vfs(self, address: str) -> list[str]:
+        return sorted(path.resolve().name for path in self.directory(address).glob("virtfn*"))
+
+    def plug(self, *parts: Part) -> None:
+        for part in parts:
+            for depth, bridge in enumerate(part.bridges):
+                if not (self._parts / bridge).exists():
+                    above = part.bridges[:depth]
+                    self.plug(Part(bridge, "2030", "060400", "8086", driver="pcieport", numa=part.numa, bridges=above))
+            (self._parts / part.address).write_bytes(msgspec.json.encode(part))
+            self._enumerate(part, bind=True)
+
+    def rescan(self, bind: bool = True, below: str | None = None) -> None:
+        """With `bind`, each function's driver knows its ID, as with vfio-pci.ids=."""
+        for address in sorted(set(sysfs.names(self._parts)).difference(sysfs.names(self.paths.pci_devices))):
+            part = self.part(address)
+            absent = self.tree.has(f"dead-{address}") or (part.physfn and not self.is_present(part.physfn))
+            if not absent and (below is None or below in part.bridges):
+                self._enumerate(part, bind)
+
+    def _enumerate(self, part: Part, bind: bool) -> None:
+        root_bus = (part.bridges or (part.address,))[0].rpartition(":")[0]
+        directory = self.paths.sys.joinpath("devices", f"pci{root_bus}", *part.bridges, part.address)
+        attributes = {
+            "vendor": f"0x{part.vendor}",
+            "device": f"0x{part.pci_id}",
+            "subsystem_device": f"0x{part.subsystem_id}",
+            "class": f"0x{part.pci_class}",
+            "numa_node": str(part.numa),
+            "driver_override": "(null)",
+            "power_state": "D0",
+            "power/runtime_status": "active",
+            "current_link_width": "16",
+            **{f"aer_dev_{kind}": f"{total} 0" for kind, total in AER_TOTALS.items()},
+            **({"sriov_totalvfs": str(part.total_vfs)} if part.total_vfs else {}),
+            **({"boot_vga": str(int(part.boot_vga))} if part.pci_class.startswith("0300") else {}),
+        }
+        for name, value in attributes.items():
+            write(directory / name, value)
+        write(directory / "config", config_space(part))
+        write(directory / "remove", b"")
+        if part.bridges:
+            write(directory.parent / "pci_bus" / part.address.rpartition(":")[0] / "rescan", b"")
+        if part.physfn:
+            physical = self.directory(part.physfn)
+            link(directory / "physfn", physical)
+            link(physical / f"virtfn{len(list(physical.glob('virtfn*')))}", directory)
+        if part.iommu:
+            self.tree.join_group(directory, self._shared_group(part))
+        link(self.paths.pci_devices / part.address, directory)
+        self.log(f"pci {part.address}: [{part.vendor}:{part.pci_id}] type 00 class 0x{part.pci_class}")
+        if bind and part.driver:
+            self.bind(part.address, part.driver)
+
+    def _shared_group(self, part: Part) -> str | None:
+        marker = self.tree.private / "groups" / (part.group_with or part.address)
+        if part.group_with:
+            write(marker / part.address, b"")
+        mates = (address for address in (marker.name, *sysfs.names(marker)) if self.is_present(address))
+        return next(filter(None, map(self.group, mates)), None)
+
+    def remove(self, address: str) -> None:
+        """As `echo 1 > remove`. Removing a physical function takes its VFs."""
+        directory = self.directory(self.part(address).address)
+        for vf in self.vfs(address):
+            self.remove(vf)
+        self.unbind(address)
+        self.tree.unlist(self.paths.pci_devices / address)
+        self.tree.leave_group(directory)
+        for back_link in (directory / "physfn").glob("virtfn*"):
+            if back_link.resolve() == directory:
+                back_link.unlink()
+        shutil.rmtree(directory)
+
+    def bind(self, address: str, driver: str) -> None:
+        part, directory = self.part(address), self.directory(address)
+        if current := self.driver(address):
+            raise SimError(f"{address} is on {current}; unbind it first")
+        if not (self.paths.pci_drivers / driver / "bind").exists():
+            write(self.paths.pci_drivers / driver / "bind", b"")
+        link(directory / "driver", self.paths.pci_drivers / driver)
+        if sysfs.is_vfio_driver(driver):
+            self.tree.attach_vfio(directory)
+        elif driver == NVIDIA:
+            for type_id, name in part.mdev_types.items():
+                self.paths.mdev_devices.mkdir(parents=True, exist_ok=True)
+                write(directory / "mdev_supported_types" / type_id / "name", name)
+            if part.vgpu_types:
+                self.list_creatable(address, part.vgpu_types)
+                write(directory / "nvidia/current_vgpu_type", "0")
+
+    def unbind(self, address: str) -> None:
+        directory = self.directory(address)
+        (directory / "driver").unlink(missing_ok=True)
+        for mdev in self.mdevs(address):
+            self.remove_mdev(mdev)
+        self.tree.detach_vfio(directory)
+        for name in ("mdev_supported_types", "nvidia"):
+            shutil.rmtree(directory / name, ignore_errors=True)
+
+    def create_mdev(self, parent: str, type_name: str, mdev: str | None = None, instance: int | None = None) -> str:
+        types, mdev = self.part(parent).mdev_types, mdev or str(uuid.uuid4())
+        type_id = next((key for key, name in types.items() if type_name in (key, name)), None)
+        if type_id is None or self.driver(parent) != NVIDIA:
+            raise SimError(f"{parent} cannot create {type_name!r}; on nvidia it has: {', '.join(types.values())}")
+        directory = self.directory(parent) / mdev
+        link(directory / "mdev_type", directory.parent / "mdev_supported_types" / type_id)
+        link(self.paths.mdev_devices / mdev, directory)
+        (self.paths.sys / "bus/mdev/drivers/nvidia-vgpu-vfio").mkdir(parents=True, exist_ok=True)
+        link(directory / "driver", self.paths.sys / "bus/mdev/drivers/nvidia-vgpu-vfio")
+        if instance is not None:
+            write(directory / "nvidia/gpu_instance_id", str(instance))
+        self.tree.join_group(directory)
+        self.tree.attach_vfio(directory)
+        return mdev
+
+    def remove_mdev(self, mdev: str) -> None:
+        if not (self.paths.mdev_devices / mdev).is_symlink():
+            raise SimError(f"the node has no mdev {mdev}")
+        directory = self.directory(mdev)
+        self.tree.unlist(self.paths.mdev_devices / mdev)
+        self.tree.detach_vfio(directory)
+        self.tree.leave_group(directory)
+        shutil.rmtree(directory)
+
+    def set_vgpu_type(self, vf: str, type_id: int, instance: int | None = None) -> None:
+        """As writing to a VF's nvidia/current_vgpu_type; 0 deletes its vGPU."""
+        types, directory = self.part(vf).vgpu_types, self.directory(vf)
+        if not types or (type_id and type_id not in types) or self.driver(vf) != NVIDIA:
+            raise SimError(f"{vf} cannot take type {type_id}; on nvidia it has: {types}")
+        if instance is not None:
+            write(directory / "nvidia/gpu_instance_id", str(instance))
+        write(directory / "nvidia/current_vgpu_type", str(type_id))
+        self.list_creatable(vf, {} if type_id else types)
+        self.tree.detach_vfio(directory)
+        if type_id:
+            self.tree.attach_vfio(directory)
+
+    def list_creatable(self, vf: str, types: dict[int, str]) -> None:
+        lines = [_TYPES_HEADER, *(f"{type_id:<5} : {name}" for type_id, name in types.items())]
+        write(self.directory(vf) / "nvidia/creatable_vgpu_types", "\n".join(lines))
+
+    def add_egm(self, name: str, *gpus: str) -> None:
+        write(self.paths.egm / name / "gpu_devices", "\n".join(gpus))
+        self.tree.make_node(name)
+
+
+def config_space(part: Part) -> bytes:
+    """A healthy VF reads all ones in its IDs, and only there."""
+    ids = b"\xff" * 4 if part.physfn else bytes.fromhex(part.pci_id + part.vendor)[::-1]
+    return (ids + b"\x06\x00\x10\x00\xa1" + bytes.fromhex(part.pci_class)[::-1]).ljust(64, b"\0")
