@@ -9,6 +9,7 @@ from deviceplugin.discovery.names import variable
 from deviceplugin.health import checks
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.inventory.engine import Engine
+from deviceplugin.kubelet.claims import Claim
 from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
 from deviceplugin.model import Finding, Kind, Offer
 
@@ -33,7 +34,7 @@ class Allocator:
         offered = [[self._offer(resource, listed_id) for listed_id in dict.fromkeys(ids)] for ids in containers]
         if not all(offered):
             raise Refused("a container asked for no device")
-        claims.refresh()
+        self._refresh_claims()
         claims.release(slots)  # the kubelet asks only for what is free
         try:
             for offers in offered:
@@ -59,6 +60,7 @@ class Allocator:
             size,
             spread=spread,
             just_given=self._just_given(),
+            is_held=self._claim_on,
         )
 
     def _just_given(self) -> list[str]:
@@ -67,8 +69,7 @@ class Allocator:
         It also saves after each list, so that says nothing if the last Allocate caused one.
         """
         claims, resources = self._engine.claims, self._engine.inventory.resources
-        if claims.refresh():
-            self._reconsider()
+        self._refresh_claims()
         unsure = time.monotonic() - self._changed_lists_at < _ADMISSION_TAKES
         recent = [
             (allocation.at, slot)
@@ -77,6 +78,14 @@ class Allocator:
         ]
         offers = (resources.get(name, {}).get(listed_id) for _, (name, listed_id) in sorted(recent, reverse=True))
         return [offer.device.id for offer in offers if offer]
+
+    def _refresh_claims(self) -> None:
+        """Pods are admitted back to back, quicker than the checkpoint's file event arrives."""
+        if self._engine.claims.refresh():
+            self._rescan()
+
+    def _claim_on(self, offer: Offer) -> Claim | None:
+        return self._engine.claims.of((offer.resource, offer.listed_id))
 
     def _offer(self, resource: str, listed_id: str) -> Offer:
         offer = self._engine.inventory.resources.get(resource, {}).get(listed_id)
@@ -101,7 +110,7 @@ class Allocator:
                 if claims.of(claim[:2]):
                     raise Refused(f"{offer.listed_id} may be held by a pod as {claim.resource} {claim.device_id}")
             for mate in self._group_mates(offer):
-                held = claims.of((mate.resource, mate.listed_id)) or mate in other_containers
+                held = self._claim_on(mate) or mate in other_containers
                 if held and mate not in offers:
                     raise _refusal(offer, [checks.group_in_use(offer.device, mate.device.id)])
 

@@ -1,7 +1,8 @@
 """The answer to GetPreferredAllocation. Pure and deterministic."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
+from operator import attrgetter
 
 from deviceplugin.addresses import first_function
 from deviceplugin.allocation import sharing, topology
@@ -10,6 +11,8 @@ from deviceplugin.model import Inventory, Kind, Offer
 # Beyond this a resource is made of VFs, whose place in the tree is their GPU's.
 _MAX_FOR_TREE = 64
 _FREE_CARD, _SPLIT_CARD = 1 << 16, 1 << 17
+
+IsHeld = Callable[[Offer], object]
 
 
 def prefer(
@@ -21,6 +24,7 @@ def prefer(
     *,
     spread: bool = False,
     just_given: Sequence[str] = (),
+    is_held: IsHeld = attrgetter("holder"),
 ) -> list[str]:
     """`just_given` are the devices that the container being admitted has so far, latest first."""
     offers = inventory.resources.get(resource, {})
@@ -31,7 +35,7 @@ def prefer(
     wanted = min(size - len(musts), len(usable))
     chosen = list(musts)
     if wanted > 0 and not usable[0].device.is_vgpu and len(usable) + len(taken) <= _MAX_FOR_TREE:
-        chosen += _by_topology(inventory, usable, taken, wanted, just_given)
+        chosen += _by_topology(inventory, usable, taken, wanted, just_given, is_held)
     elif wanted > 0:
         chosen += _by_sharing(inventory, resource, usable, taken, wanted, spread, {*others, *musts})
     if len(chosen) < size:
@@ -41,18 +45,25 @@ def prefer(
 
 
 def _by_topology(
-    inventory: Inventory, usable: list[Offer], taken: list[Offer], wanted: int, just_given: Sequence[str]
+    inventory: Inventory,
+    usable: list[Offer],
+    taken: list[Offer],
+    wanted: int,
+    just_given: Sequence[str],
+    is_held: IsHeld,
 ) -> list[str]:
     candidates = [topology.Candidate(offer.device, required=True) for offer in taken]
     candidates += [
-        topology.Candidate(offer.device, False, _pairing(offer, inventory.offers, just_given), bool(offer.findings))
+        topology.Candidate(
+            offer.device, False, _pairing(offer, inventory.offers, just_given, is_held), bool(offer.findings)
+        )
         for offer in usable
     ]
     listed_ids = {offer.device.id: offer.listed_id for offer in usable}
     return [listed_ids[i] for i in topology.choose(candidates, wanted + len(taken)) if i in listed_ids]
 
 
-def _pairing(offer: Offer, offers: Mapping[str, Offer], just_given: Sequence[str]) -> int:
+def _pairing(offer: Offer, offers: Mapping[str, Offer], just_given: Sequence[str], is_held: IsHeld) -> int:
     """Best is the card that this container has begun on; worst, one that it cannot have whole."""
     device = offer.device
     slot = first_function(device.id)[:-1]
@@ -62,9 +73,8 @@ def _pairing(offer: Offer, offers: Mapping[str, Offer], just_given: Sequence[str
     begun = [just_given.index(mate.device.id) for mate in mates if mate.device.id in just_given]
     if begun:
         return min(begun)
-    gpu = next((mate for mate in mates if not mate.device.is_companion), None)
-    orphan = device.is_companion and (gpu is None or not gpu.healthy)
-    return _SPLIT_CARD if orphan or any(mate.holder for mate in mates) else _FREE_CARD
+    orphan = device.is_companion and all(mate.device.is_companion for mate in mates)
+    return _SPLIT_CARD if orphan or any(is_held(mate) or not mate.healthy for mate in mates) else _FREE_CARD
 
 
 def _by_sharing(

@@ -30,7 +30,7 @@ def _find(engine: Engine, typed: str) -> tuple[str, list[Offer]]:
         *engine.state.cordons,
         *engine.inventory.offers,
     }
-    known |= {offer.device.gpu for offer in offers}
+    known |= {*engine.state.boot.repairs, *(offer.device.gpu for offer in offers)}
     if wanted not in known:
         guess = nearest(wanted, known)
         raise CommandError(f"this node has no device {typed!r}" + (f"; did you mean {guess}?" if guess else ""))

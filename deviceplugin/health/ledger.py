@@ -48,7 +48,8 @@ class Ledger:
         forgotten = {fault.reason for fault in boot.faults if fault.subject == subject}
         if any(record.subject == subject and record.holds for record in boot.flapping):
             forgotten.add(reasons.HELD_DOWN)
-        if boot.repairs.pop(subject, None):
+        if (tries := boot.repairs.get(subject)) and tries.count:
+            tries.count, tries.next_at = 0, 0.0
             forgotten.add("repair tries")
         self.drop(subject)
         boot.failed_starts.pop(subject, None)

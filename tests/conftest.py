@@ -1,0 +1,64 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # read when gRPC is imported
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from deviceplugin.sim import presets
+from deviceplugin.sim.node import FakeNode
+from deviceplugin.sim.nvml import FakeNvml
+from tests.rig import Rig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def scratch():
+    """pytest's own directories are too deep for a unix socket's path."""
+    with tempfile.TemporaryDirectory(dir=os.environ.get("TEST_SCRATCH", "/tmp")) as directory:
+        yield Path(directory)
+
+
+def _running(rig):
+    rig.kubelet.start()
+    yield rig
+    rig.close()
+
+
+@pytest.fixture
+def rig(scratch):
+    """An empty node and a running kubelet. The test starts the daemon."""
+    yield from _running(Rig(scratch))
+
+
+@pytest.fixture
+def operator_rig(scratch):
+    """As in the GPU Operator's pod: no pod-resources, so only the checkpoint to go by."""
+    yield from _running(Rig(scratch, pod_resources=False))
+
+
+@pytest.fixture
+def mixed(rig):
+    presets.mixed(rig.node)
+    return rig
+
+
+@pytest.fixture(scope="session")
+def built_nvml(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in NVML library needs a C compiler")
+    nvml = FakeNvml(FakeNode.create(tmp_path_factory.mktemp("nvml")))
+    nvml.install()
+    return nvml.library
+
+
+@pytest.fixture
+def nvml(rig, built_nvml):
+    fake = FakeNvml(rig.node)
+    shutil.copy(built_nvml, fake.library)
+    return fake
