@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint generate check-generated test-cluster test-kernel kind bench soak clean
+.PHONY: demo test lint generate test-manifests test-cluster test-kernel kind bench soak clean
 
 demo: .venv/runtime
 	$(BIN)/deviceplugin demo
@@ -14,6 +14,31 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-manifests: .venv/dev
+	hack/with-tools $(BIN)/pytest tests/manifests
+
+test-cluster: .venv/dev
+	hack/lab/cluster/run $(BIN)/pytest -p no:cacheprovider -v -x --timeout 400 tests/cluster
+
+test-kernel: .venv/dev
+	$(BIN)/python -m compileall -q deviceplugin
+	hack/lab/kernel/run env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=120 \
+		$(BIN)/pytest -c /dev/null -p no:cacheprovider --rootdir . --confcutdir tests/kernel -v --color no tests/kernel
+
+kind:
+	hack/kind/up
+
+bench: .venv/dev
+	$(BIN)/python -m hack.bench $(ARGS)
+
+soak: .venv/dev
+	$(BIN)/python -m hack.soak $(ARGS)
+
+generate: .venv/dev
+	hack/gen-stubs
+	$(BIN)/python -m hack.gen_docs
+	hack/with-tools hack/gen-manifests
 
 clean:
 	rm -rf .venv build dist *.egg-info

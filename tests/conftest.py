@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 @pytest.fixture
 def scratch():
     """pytest's own directories are too deep for a unix socket's path."""
-    with tempfile.TemporaryDirectory(dir=os.environ.get("TEST_SCRATCH", "/tmp")) as directory:
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
         yield Path(directory)
 
 

@@ -35,7 +35,8 @@ def test_an_xid_reaches_vgpus_through_vfs_and_bus_loss_needs_no_xid(mixed):
     faults.raise_xid(mixed.node, "0000:d8:00.0", 119)
     mixed.expect(L40S_4Q, 2, 0)
     mixed.node.log(
-        f"NVRM: The NVIDIA GPU {HOST_A}\nNVRM: (PCI ID: 10de:1eb8) installed in this system has\nNVRM: fallen off the bus"
+        f"NVRM: The NVIDIA GPU {HOST_A}\nNVRM: (PCI ID: 10de:1eb8) installed in this system has\n"
+        "NVRM: fallen off the bus"
     )
     mixed.expect(T4_2Q, 4, 2)
 

@@ -1,6 +1,5 @@
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,18 +9,11 @@ import pytest
 from deviceplugin import __version__
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.sim import presets
-from tests.rig import GPU_A, HOST_A, T4, T4_1Q, eventually
+from tests.rig import GPU_A, HOST_A, T4, T4_1Q, eventually, listener
 
 
 def our_sockets(rig):
     return sorted(path.name for path in rig.kubelet.plugin_dir.glob("gpudp-*"))
-
-
-def listener(path):
-    server = socket.socket(socket.AF_UNIX)
-    server.bind(str(path))
-    server.listen()
-    return server
 
 
 def test_options_and_pre_start(mixed):

@@ -18,7 +18,7 @@ def remember_offered(boot: Boot, snapshot: Snapshot, offered: Iterable[str]) -> 
         function = snapshot.functions.get(address)
         if function and function.pci_id and not function.physfn and function.driver and is_vfio_driver(function.driver):
             bridge = function.bridges[-1] if function.bridges and is_address(function.bridges[-1]) else None
-            boot.offered[address] = Offered(function.pci_id, function.driver, function.inode, function.group, bridge)
+            boot.offered[address] = Offered(function.pci_id, function.driver, function.inode, bridge)
     for address, was in list(boot.offered.items()):
         function = snapshot.functions.get(address)
         if function and function.pci_id and _is_someone_elses(function, was):

@@ -183,7 +183,7 @@ class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer)
             self.assignments = [held for held in self.assignments if held.pod in self._running]
         uid, granted = str(uuid.uuid4()), []
         for resource, wanted in requests.items():
-            ids = tuple(self._choose(resource, wanted) if isinstance(wanted, int) else wanted)
+            ids = tuple(self.choose(resource, wanted) if isinstance(wanted, int) else wanted)
             request = api.AllocateRequest(container_requests=[api.ContainerAllocateRequest(devices_ids=ids)])
             answer = self.plugins[resource].stub.Allocate(request, timeout=_TIMEOUT)
             granted.append(Assignment(pod, uid, resource, ids, answer.container_responses[0]))
@@ -202,7 +202,7 @@ class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer)
         with self._changed:
             self._running.discard(pod)
 
-    def _choose(self, resource: str, count: int) -> Sequence[str]:
+    def choose(self, resource: str, count: int) -> Sequence[str]:
         free = self.healthy(resource) - self.in_use(resource)
         if len(free) < count:
             raise SimError(f"{count} of {resource} were requested, and {len(free)} are available")

@@ -40,7 +40,6 @@ class Offered(Struct, frozen=True):
     pci_id: str
     driver: str
     inode: int
-    group: str | None
     bridge: str | None
 
 

@@ -1,0 +1,50 @@
+# Rendered from manifests/chart by hack/gen-manifests.
+---
+# RBAC cannot say "only its own Node" or "only this condition".
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kubevirt-gpu-plugin
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [nodes/status, events]
+  matchConditions:
+    - name: is-the-plugin
+      expression: request.userInfo.username == "system:serviceaccount:kubevirt-gpu-plugin:kubevirt-gpu-plugin"
+  variables:
+    - name: ownNode
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - name: isNode
+      expression: request.resource.resource == "nodes"
+  validations:
+    - message: the plugin may change only its own Node
+      expression: '!variables.isNode || object.metadata.name == variables.ownNode'
+    - message: the plugin may change only the GPUDevicesHealthy condition
+      expression: >-
+        !variables.isNode || (
+        [[object, oldObject], [oldObject, object]].all(pair,
+          pair[0].status.all(key, key == "conditions" || (key in pair[1].status && pair[0].status[key] == pair[1].status[key])) &&
+          pair[0].metadata.all(key, key == "managedFields" || (key in pair[1].metadata && pair[0].metadata[key] == pair[1].metadata[key]))
+        ) &&
+        object.status.?conditions.orValue([]).filter(c, c.type != "GPUDevicesHealthy") ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != "GPUDevicesHealthy"))
+    - message: the plugin may write only its own events, about its own Node or a pod
+      expression: >-
+        variables.isNode || [object, oldObject].all(event, event == null || (
+          event.?source.?component.orValue("") == "kubevirt-gpu-plugin" &&
+          event.?source.?host.orValue("-") == variables.ownNode &&
+          (event.involvedObject.kind == "Pod" ||
+           (event.involvedObject.kind == "Node" && event.involvedObject.name == variables.ownNode))))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: kubevirt-gpu-plugin
+spec:
+  policyName: kubevirt-gpu-plugin
+  validationActions: [Deny]

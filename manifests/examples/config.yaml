@@ -1,0 +1,24 @@
+# yaml-language-server: $schema=../../docs/config.schema.json
+pools:
+  - name: nvidia.com/h100-numa0
+    match:
+      pciId: 10de:2330
+      address: ["0000:11:00.0", "0000:12:00.0", "4?:*"]
+  - name: nvidia.com/desktop-2g
+    match:
+      vgpuType: [GRID T4-2Q, NVIDIA L40S-2Q]
+aliases:
+  nvidia.com/TU104GL_TESLA_T4: nvidia.com/t4
+exclude:
+  - class: [usb, ucsi]
+  - address: "0000:31:00"
+    node: worker-1
+severity:
+  reasons:
+    remap-pending: unhealthy
+  xids:
+    109: unhealthy
+timings:
+  forgetAfter: 10m
+repair: dry-run
+vgpuPlacement: spread

@@ -1,0 +1,101 @@
+# Rendered from manifests/chart by hack/gen-manifests.
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: kubevirt-gpu-plugin-dashboard
+  namespace: "kubevirt-gpu-plugin"
+  labels:
+    grafana_dashboard: "1"
+data:
+  kubevirt-gpu-plugin.json: |
+    {
+      "uid": "kubevirt-gpu-plugin",
+      "title": "KubeVirt GPUs",
+      "schemaVersion": 39,
+      "time": {"from": "now-6h", "to": "now"},
+      "templating": {"list": [
+        {"name": "datasource", "type": "datasource", "query": "prometheus"},
+        {"name": "node", "type": "query", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "query": "label_values(deviceplugin_build_info, node)", "multi": true, "includeAll": true, "refresh": 2}
+      ]},
+      "panels": [
+        {"id": 1, "type": "timeseries", "title": "Healthy devices", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 0, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "sum by (resource) (deviceplugin_device_healthy{node=~\"$node\"})", "legendFormat": "{{resource}}"}], "fieldConfig": {"defaults": {"unit": "short"}, "overrides": []}},
+        {"id": 2, "type": "timeseries", "title": "Devices in use", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 0, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "count by (resource) (deviceplugin_device_holder{node=~\"$node\"})", "legendFormat": "{{resource}}"}], "fieldConfig": {"defaults": {"unit": "short"}, "overrides": []}},
+        {"id": 3, "type": "table", "title": "Findings", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 8, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "count by (node, gpu, reason, severity) (deviceplugin_device_finding{node=~\"$node\"})", "format": "table", "instant": true}]},
+        {"id": 4, "type": "table", "title": "Not offered", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 8, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, subject, reason) (deviceplugin_not_offered{node=~\"$node\"})", "format": "table", "instant": true}]},
+        {"id": 5, "type": "timeseries", "title": "Xids in ten minutes", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 16, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "sum by (node, gpu, xid) (increase(deviceplugin_xids_total{node=~\"$node\"}[10m]))", "legendFormat": "{{node}} {{gpu}} Xid {{xid}}"}], "fieldConfig": {"defaults": {"unit": "short"}, "overrides": []}},
+        {"id": 6, "type": "timeseries", "title": "Changes of health in ten minutes", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 16, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "sum by (node, to) (increase(deviceplugin_health_transitions_total{node=~\"$node\"}[10m]))", "legendFormat": "{{node}} to {{to}}"}], "fieldConfig": {"defaults": {"unit": "short"}, "overrides": []}},
+        {"id": 7, "type": "table", "title": "Reduced coverage", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 24, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, source) (deviceplugin_source_state{node=~\"$node\", state=\"reduced\"})", "format": "table", "instant": true}]},
+        {"id": 8, "type": "timeseries", "title": "Repairs in an hour", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 24, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "sum by (outcome) (increase(deviceplugin_repairs_total{node=~\"$node\"}[1h]))", "legendFormat": "{{outcome}}"}], "fieldConfig": {"defaults": {"unit": "short"}, "overrides": []}},
+        {"id": 9, "type": "timeseries", "title": "RPC time, 99th percentile", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 32, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "histogram_quantile(0.99, sum by (le, method) (rate(deviceplugin_rpc_duration_seconds_bucket{node=~\"$node\"}[10m])))", "legendFormat": "{{method}}"}], "fieldConfig": {"defaults": {"unit": "s"}, "overrides": []}},
+        {"id": 10, "type": "timeseries", "title": "Scan time, 99th percentile", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 32, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "histogram_quantile(0.99, sum by (le, trigger) (rate(deviceplugin_scan_duration_seconds_bucket{node=~\"$node\"}[10m])))", "legendFormat": "{{trigger}}"}], "fieldConfig": {"defaults": {"unit": "s"}, "overrides": []}}
+      ]
+    }
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: kubevirt-gpu-plugin
+  namespace: "kubevirt-gpu-plugin"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: kubevirt-gpu-plugin
+  podMetricsEndpoints:
+    - port: http
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        - {replacement: kubevirt-gpu-plugin, targetLabel: job}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: kubevirt-gpu-plugin
+  namespace: "kubevirt-gpu-plugin"
+spec:
+  groups:
+    - name: kubevirt-gpu-plugin
+      rules:
+        - alert: GPUUnhealthy
+          expr: count by (node, gpu, reason) (deviceplugin_device_finding{severity="unhealthy", reason!~"cordoned|group-in-use"})
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: "GPU {{ $labels.gpu }} on {{ $labels.node }} is Unhealthy: {{ $labels.reason }}"
+        - alert: GPUFailedUnderVM
+          expr: >-
+            count by (node, gpu, holder_namespace, holder_pod)
+            (deviceplugin_device_holder{source="pod-resources"} and on (node, device) (deviceplugin_device_healthy == 0))
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "GPU {{ $labels.gpu }} failed under {{ $labels.holder_namespace }}/{{ $labels.holder_pod }}"
+        - alert: GPUFlapping
+          expr: max by (node, gpu) (max_over_time(deviceplugin_device_finding{reason="held-down"}[30m]))
+          labels: {severity: warning}
+          annotations:
+            summary: "GPU {{ $labels.gpu }} on {{ $labels.node }} keeps failing"
+        - alert: GPUResourceNotRegistered
+          expr: min by (node, resource) (deviceplugin_resource_registered) == 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "The kubelet on {{ $labels.node }} is not being told about {{ $labels.resource }}"
+        - alert: GPUPluginConfigInvalid
+          expr: min by (node) (deviceplugin_config_valid) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "The GPU plugin on {{ $labels.node }} is running on its last good configuration"
+        - alert: GPUCoverageReduced
+          expr: max by (node, source) (deviceplugin_source_state{state="reduced", source!~"kernel-log|config"})
+          for: 30m
+          labels: {severity: info}
+          annotations:
+            summary: "The GPU plugin on {{ $labels.node }} cannot fully use {{ $labels.source }}"
+        - alert: GPUPluginDown
+          expr: max by (node) (up{job="kubevirt-gpu-plugin"}) == 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "The GPU plugin on {{ $labels.node }} does not answer"

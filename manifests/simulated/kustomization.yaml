@@ -1,0 +1,7 @@
+# The default deployment over a fake node, for kind and the cluster lab. The simulator makes device
+# nodes in the node's /dev, so it runs only on nodes labelled kubevirt-gpu-plugin/simulated=true.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../default, simulator.yaml]
+patches:
+  - path: plugin.yaml

@@ -1,0 +1,51 @@
+"""Just enough of a Kubernetes API server to receive events and a Node's condition."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.answering.wait()
+        status = self.server.status
+        if status == 200:
+            self.server.writes.append((self.command, self.path.partition("?")[0], body))
+        answer = json.dumps(body if status == 200 else {"kind": "Status", "code": status, "message": "no"}).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_PATCH = do_POST
+
+    def log_message(self, *_):
+        pass
+
+
+class FakeApi(ThreadingHTTPServer):
+    def __init__(self, kubeconfig):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.writes, self.status, self.answering = [], 200, threading.Event()
+        self.answering.set()
+        config = {
+            "clusters": [{"name": "fake", "cluster": {"server": f"http://127.0.0.1:{self.server_port}"}}],
+            "users": [{"name": "fake", "user": {"token": "fake"}}],
+            "contexts": [{"name": "fake", "context": {"cluster": "fake", "user": "fake"}}],
+            "current-context": "fake",
+        }
+        kubeconfig.write_text(json.dumps(config))
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.answering.set()
+        self.shutdown()
+        self.server_close()
+
+    def events(self, kind):
+        return [body for method, _, body in self.writes if method == "POST" and body["involvedObject"]["kind"] == kind]
+
+    def condition(self):
+        return [body for _, path, body in self.writes if path.endswith("/status")][-1]["status"]["conditions"][0]

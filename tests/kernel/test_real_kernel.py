@@ -1,0 +1,230 @@
+"""The daemon on real sysfs, vfio-pci, mdev and uevents. The tests share one daemon: a start is slow here."""
+
+import asyncio
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.scanner import Scanner
+from deviceplugin.sim import presets
+from deviceplugin.sim.hardware import NVIDIA
+from deviceplugin.sim.node import FakeNode
+from tests.kernel import guest
+from tests.kernel.guest import ALONE, AUDIO_FUNCTION, VGPU_HOST, WITH_AUDIO
+from tests.rig import T4, T4_1Q, Rig, eventually
+
+MDEV = "11111111-2222-3333-4444-555555555555"
+EVENTS_ONLY = "timings: {interval: 1h}"
+PERIODIC = "timings: {interval: 500ms, kubeletWarmUp: 0, repairBackoff: 3s}"
+
+
+def put_back():
+    guest.power_slot(on=True)
+    guest.rescan()
+    for address in (WITH_AUDIO, AUDIO_FUNCTION, ALONE):
+        guest.bind(address)
+    guest.bind(VGPU_HOST, NVIDIA)
+    for uuid in os.listdir("/sys/bus/mdev/devices"):
+        guest.remove_mdev(uuid)
+
+
+def switch_to(rig, config):
+    if rig.config_file.read_text() != config:
+        loads = len(rig.daemon.logs("loaded the new configuration"))
+        rig.configure(config)
+        eventually(lambda: len(rig.daemon.logs("loaded the new configuration")) > loads, every=0.2)
+
+
+@pytest.fixture(scope="module")
+def running():
+    put_back()
+    rig = Rig(Path(tempfile.mkdtemp()), real_host=True)
+    names = FakeNode.create(rig.directory / "names").root / "usr/pci.ids"
+    del rig.environment["DEVICEPLUGIN_INTERVAL"]
+    rig.kubelet.start()
+    rig.start(f"--pci-ids={names}", "--forget-after=1h", config=EVENTS_ONLY)
+    yield rig
+    rig.close()
+
+
+@pytest.fixture
+def rig(running):
+    """With the periodic check an hour away, so that only events can tell the daemon anything."""
+    switch_to(running, EVENTS_ONLY)
+    running.expect(T4, 2, 2)
+    yield running
+    print(running.daemon.log_path.read_text()[-3000:])
+    put_back()
+    for gpu in (ALONE, VGPU_HOST):
+        running.ask("clear", gpu)
+
+
+def nodes_for(rig, resource, device):
+    return [node.host_path for node in rig.allocate(resource, [device])[0].devices]
+
+
+def test_the_simulator_reads_as_the_real_kernel_does(rig):
+    node = FakeNode.create(rig.directory / "twin")
+    gpu = presets.card(WITH_AUDIO, bridges=("0000:00:11.0",), numa=-1)
+    host = presets.card(VGPU_HOST, bridges=("0000:00:13.0",), numa=-1, driver=NVIDIA, mdev_types=presets.T4_TYPES)
+    node.plug(gpu, presets.companion(gpu, 1), presets.card(ALONE, bridges=("0000:00:12.0",), numa=-1), host)
+
+    def seen(root):
+        """Everything in a snapshot, less the numbers that a kernel is free to choose."""
+        snapshot = asyncio.run(Scanner(HostPaths(root)).scan())
+        records = {**snapshot.functions, **snapshot.mdevs}
+        facts = {}
+        for key, record in records.items():
+            mates = sorted(other for other in records if records[other].group == record.group)
+            plain = replace(record, inode=0, group=None)
+            if key in snapshot.functions:
+                plain = replace(plain, subsystem_id="", vitals=replace(record.vitals, link_width=None))
+            bus = "pci" if key in snapshot.functions else "mdev"
+            cdevs = len(list(root.glob(f"sys/bus/{bus}/devices/{key}/vfio-dev/vfio*")))
+            facts[key] = plain, mates, record.group in snapshot.vfio_nodes, cdevs
+        return facts, len(snapshot.vfio_nodes), snapshot.has_mdev_bus
+
+    steps = [
+        (lambda: guest.create_mdev(MDEV), lambda: node.create_mdev(VGPU_HOST, "GRID T4-1Q", MDEV)),
+        (lambda: guest.unbind(AUDIO_FUNCTION), lambda: node.unbind(AUDIO_FUNCTION)),
+        (lambda: guest.bind(AUDIO_FUNCTION, "pci-pf-stub"), lambda: node.bind(AUDIO_FUNCTION, "pci-pf-stub")),
+        (lambda: guest.remove(ALONE), lambda: node.remove(ALONE)),
+        (guest.rescan, lambda: node.rescan(bind=False)),
+        (lambda: guest.bind(ALONE), lambda: node.bind(ALONE, "vfio-pci")),
+        (lambda: guest.unbind(VGPU_HOST), lambda: node.unbind(VGPU_HOST)),
+    ]
+    for real, fake in steps:
+        real()
+        fake()
+        assert seen(node.root) == seen(Path("/"))
+    for name in ("config", "current_link_width", "power_state", "power/runtime_status", "aer_dev_fatal", "remove"):
+        assert (guest.PCI / ALONE / name).is_file() and (node.directory(ALONE) / name).is_file()
+
+
+def test_unbind_and_bind(rig):
+    guest.unbind(ALONE)
+    rig.expect_reasons(ALONE, "unbound")
+    guest.bind(ALONE)
+    rig.expect(T4, 2, 2)
+
+
+def test_remove_and_rescan_with_the_group_number_taken_meanwhile(rig):
+    old_group = guest.group(ALONE)
+    guest.remove(ALONE)
+    rig.expect_reasons(ALONE, "gone")
+    rig.expect(T4, 2, 1)
+    guest.create_mdev(MDEV)
+    guest.rescan()
+    rig.expect_reasons(ALONE, "unbound")
+    guest.bind(ALONE)
+    rig.expect(T4, 2, 2)
+    eventually(lambda: rig.kubelet.healthy(T4_1Q), {MDEV})
+    assert nodes_for(rig, T4_1Q, MDEV) == ["/dev/vfio/vfio", f"/dev/vfio/{old_group}"]
+    with guest.vm_holding(ALONE, nodes_for(rig, T4, ALONE)):
+        assert guest.group(ALONE) != old_group
+
+
+def test_a_group_that_is_not_viable(rig):
+    guest.bind(AUDIO_FUNCTION, "pci-pf-stub")
+    rig.expect_reasons(WITH_AUDIO, "group-not-viable")
+    assert not guest.group_is_viable(WITH_AUDIO)
+    guest.unbind(AUDIO_FUNCTION)
+    rig.expect_reasons(WITH_AUDIO)
+    assert guest.group_is_viable(WITH_AUDIO)
+
+
+def test_removal_beside_a_bound_audio_function_is_seen_by_uevents_alone(rig):
+    nodes = sorted(os.listdir("/dev/vfio"))
+    guest.remove(WITH_AUDIO)
+    rig.expect_reasons(WITH_AUDIO, "gone")
+    assert sorted(os.listdir("/dev/vfio")) == nodes
+
+
+def test_mdev_create_and_remove(rig):
+    guest.create_mdev(MDEV)
+    eventually(lambda: rig.kubelet.healthy(T4_1Q), {MDEV})
+    guest.remove_mdev(MDEV)
+    rig.expect_reasons(MDEV, "gone")
+
+
+def test_an_xid_counts_from_the_kernel_and_not_from_user_space(rig):
+    guest.create_mdev(MDEV)
+    eventually(lambda: rig.kubelet.healthy(T4_1Q), {MDEV})
+    Path("/dev/kmsg").write_text("<3>NVRM: Xid (PCI:0000:03:00): 79, forged\n")
+    guest.kernel_says("NVRM: Xid (PCI:0000:03:00): 109, CTX SWITCH TIMEOUT")
+    rig.expect_reasons(MDEV, "xid-warning")
+    guest.kernel_says("NVRM: Xid (PCI:0000:03:00): 119, Timeout waiting for RPC from GSP")
+    rig.expect_reasons(MDEV, "xid-warning", "xid-fatal")
+    guest.remove(VGPU_HOST)
+    guest.rescan()
+    guest.bind(VGPU_HOST, NVIDIA)
+    guest.create_mdev(MDEV)
+    rig.expect_reasons(MDEV)
+
+
+def test_an_aer_error_that_the_kernel_recovers_from_only_warns(rig):
+    guest.inject_aer("POISON_TLP")
+    rig.expect_reasons(ALONE, "aer-recovered")
+    switch_to(rig, PERIODIC)
+    rig.expect_reasons(ALONE, "aer-recovered", "aer-errors")
+    assert rig.kubelet.counts(T4) == (2, 2)
+
+
+def test_a_failed_aer_recovery_is_unhealthy_until_the_gpu_is_replugged(rig):
+    guest.unbind(ALONE)  # with no driver to handle the error, recovery fails
+    guest.inject_aer("POISON_TLP")
+    eventually(lambda: "aer-recovery-failed" in (rig.state_dir / "state.json").read_text(), every=0.2)
+    guest.bind(ALONE)
+    eventually(lambda: "aer-recovery-failed" in rig.reasons(ALONE))
+    assert rig.kubelet.counts(T4) == (2, 1)
+    guest.remove(ALONE)
+    put_back()
+    rig.expect(T4, 2, 2)
+
+
+def test_off_the_bus_and_back(rig):
+    switch_to(rig, PERIODIC)
+    guest.power_slot(on=False)
+    rig.expect_reasons(ALONE, "off-bus")
+    guest.power_slot(on=True)
+    rig.expect(T4, 2, 2)
+
+
+def test_removal_while_a_vm_holds_the_device(rig):
+    switch_to(rig, PERIODIC)
+    removal = threading.Thread(target=guest.remove, args=[ALONE])
+    with guest.vm_holding(ALONE, nodes_for(rig, T4, ALONE)):
+        rig.daemon.more_checks(2)
+        assert rig.kubelet.counts(T4) == (2, 2)
+        removal.start()
+        rig.expect_reasons(ALONE, "unbound")
+        guest.create_mdev(MDEV)
+        eventually(lambda: rig.kubelet.healthy(T4_1Q), {MDEV})
+        assert removal.is_alive()
+    removal.join()
+    rig.expect_reasons(ALONE, "gone")
+
+
+def test_repair_binds_a_gpu_that_returns_without_a_driver(rig):
+    switch_to(rig, f"{PERIODIC}\nrepair: on")
+    guest.remove(ALONE)
+    rig.expect(T4, 2, 1)
+    guest.rescan()
+    rig.expect(T4, 2, 2)
+
+
+def test_repair_removes_rescans_and_binds_a_gpu_that_is_off_the_bus(rig):
+    rig.errors_expected = True  # a try may come before the slot has power again
+    switch_to(rig, f"{PERIODIC}\nrepair: on")
+    guest.remove(AUDIO_FUNCTION)
+    guest.power_slot(on=False)
+    eventually(lambda: not (guest.PCI / ALONE).exists(), every=0.2)
+    guest.power_slot(on=True)
+    rig.expect(T4, 2, 2)
+    assert guest.driver(ALONE) == "vfio-pci"
+    assert not (guest.PCI / AUDIO_FUNCTION).exists(), "only the GPU's own bridge may be rescanned"

@@ -1,0 +1,79 @@
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from deviceplugin.sim import faults
+from deviceplugin.state import format as state_format
+from tests.rig import GPU_A, HOST_A, T4, T4_2Q, eventually
+
+
+def test_format_version_1_opens_whole():
+    """The sample stands for what users have on disk. Never edit it."""
+    saved = Path("tests/samples/state-v1.json").read_bytes()
+
+    def within(part, whole):
+        if isinstance(part, dict):
+            return all(key in whole and within(value, whole[key]) for key, value in part.items())
+        if isinstance(part, list):
+            return len(part) == len(whole) and all(map(within, part, whole))
+        return part == whole
+
+    reopened = state_format.encode(state_format.decode(saved))
+    assert within(msgspec.json.decode(saved), msgspec.json.decode(reopened))
+
+
+@pytest.mark.parametrize("content", ["", '{"version": 1, "cord', '{"version": 1, "cordons": 7}', '{"version": 2}'])
+def test_a_file_that_cannot_be_used_is_set_aside_intact(mixed, content):
+    mixed.errors_expected = True
+    mixed.state_dir.mkdir()
+    (mixed.state_dir / "state.json").write_text(content)
+    daemon = mixed.start()
+    (aside,) = mixed.state_dir.glob("state.json.set-aside-*")
+    assert aside.read_text() == content and daemon.logs(aside.name)
+    assert mixed.kubelet.counts(T4) == (2, 2)
+
+
+def test_a_full_disk_is_reported_and_caught_up_with(mixed):
+    if not Path("/dev/full").exists():
+        pytest.skip("this system has no /dev/full")
+    mixed.start()
+    eventually((mixed.state_dir / "state.json").exists)
+    mixed.daemon.more_checks()
+    draft = mixed.state_dir / ".state.json.new"
+    draft.symlink_to("/dev/full")
+    faults.raise_xid(mixed.node, HOST_A, 119)
+    mixed.expect(T4_2Q, 4, 2)
+    eventually(lambda: "xid-fatal" in (mixed.state_dir / "state.json").read_text())
+    assert not draft.is_symlink(), "the failed draft is removed"
+
+
+def test_a_disk_that_refuses_writes_stops_nothing_and_a_cordon_says_so(mixed):
+    obstacle = mixed.state_dir / ".state.json.new"
+    obstacle.mkdir(parents=True)
+    daemon = mixed.start()
+    result = mixed.cli("cordon", GPU_A, "--reason", "test")
+    assert result.returncode == 1 and "cannot write" in result.stderr
+    mixed.expect(T4, 2, 1)
+    daemon.more_checks()
+    assert len(daemon.logs("cannot write", source="state")) == 1
+    obstacle.rmdir()
+    eventually(lambda: GPU_A in state_format.decode((mixed.state_dir / "state.json").read_bytes()).cordons)
+
+
+def test_an_impossible_state_directory_still_serves(mixed):
+    (mixed.directory / "file").touch()
+    daemon = mixed.spawn(f"--state-dir={mixed.directory}/file/state")
+    mixed.expect(T4, 2, 2)
+    eventually(lambda: daemon.logs(source="state") and daemon.logs(source="admin-socket"))
+
+
+def test_state_that_vanishes_is_written_again(mixed):
+    mixed.start()
+    mixed.ask("cordon", GPU_A, "test")
+    eventually(lambda: shutil.rmtree(mixed.state_dir) or True)
+    eventually(lambda: (mixed.state_dir / "state.json").exists() and mixed.status())
+    mixed.daemon.kill()
+    mixed.start()
+    assert mixed.reasons(GPU_A) == ["cordoned"]
