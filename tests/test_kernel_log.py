@@ -30,6 +30,17 @@ def test_xids_by_class(mixed):
             mixed.ask("clear", HOST_A)
 
 
+def test_a_tenants_flood_of_application_errors_prompts_no_scan(mixed):
+    daemon = mixed.start()
+    daemon.more_checks()
+    scans = 'deviceplugin_scan_duration_seconds_count{trigger="event"}'
+    before = daemon.metrics().get(scans, 0)
+    for _ in range(20):
+        faults.raise_xid(mixed.node, HOST_A, 13)
+        read_to_here(mixed)
+    assert daemon.metrics().get(scans, 0) - before < 10  # the machine's own uevents count too
+
+
 def test_an_xid_reaches_vgpus_through_vfs_and_bus_loss_needs_no_xid(mixed):
     mixed.start("--interval=1h")
     faults.raise_xid(mixed.node, "0000:d8:00.0", 119)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA
 from deviceplugin.sim.presets import card
 from tests.rig import HOST_A, L40S_4Q, T4, T4_2Q
@@ -35,6 +36,12 @@ def test_it_prints_a_patch_that_passes_its_own_check(mixed):
     as_list = json.dumps({"kind": "List", "items": [yaml.safe_load(EXAMPLE)]})
     for text in (printed, hyperconverged, EXAMPLE, as_list):
         assert problems(mixed, text) == {}
+
+
+def test_two_profiles_of_one_model_come_with_a_warning_for_hyperconverged(rig):
+    presets.sriov_vgpu(rig.node)
+    assert "10DE:26B9" in rig.cli("kubevirt-config", "--for", "hyperconverged").stderr
+    assert rig.cli("kubevirt-config").stderr == ""
 
 
 def test_a_type_name_stays_text_in_the_yaml(rig):

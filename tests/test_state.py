@@ -4,7 +4,6 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from deviceplugin.sim import faults
 from deviceplugin.state import format as state_format
 from tests.rig import GPU_A, HOST_A, T4, T4_2Q, eventually
 
@@ -35,18 +34,15 @@ def test_a_file_that_cannot_be_used_is_set_aside_intact(mixed, content):
     assert mixed.kubelet.counts(T4) == (2, 2)
 
 
-def test_a_full_disk_is_reported_and_caught_up_with(mixed):
-    if not Path("/dev/full").exists():
-        pytest.skip("this system has no /dev/full")
+def test_a_full_disk_leaves_the_old_file_whole_and_is_caught_up_with(mixed):
     mixed.start()
-    eventually((mixed.state_dir / "state.json").exists)
+    mixed.ask("cordon", GPU_A, "first")
     mixed.daemon.more_checks()
-    draft = mixed.state_dir / ".state.json.new"
-    draft.symlink_to("/dev/full")
-    faults.raise_xid(mixed.node, HOST_A, 119)
+    (mixed.state_dir / ".state.json.new").symlink_to("/dev/full")
+    assert "No space left" in mixed.ask("cordon", HOST_A, "second").message
+    assert GPU_A in state_format.decode((mixed.state_dir / "state.json").read_bytes()).cordons
     mixed.expect(T4_2Q, 4, 2)
-    eventually(lambda: "xid-fatal" in (mixed.state_dir / "state.json").read_text())
-    assert not draft.is_symlink(), "the failed draft is removed"
+    eventually(lambda: "second" in (mixed.state_dir / "state.json").read_text())
 
 
 def test_a_disk_that_refuses_writes_stops_nothing_and_a_cordon_says_so(mixed):

@@ -5,7 +5,8 @@ import click
 from deviceplugin.cli.options import BadInput, output_option
 from deviceplugin.cli.output import print_json
 from deviceplugin.config import load
-from deviceplugin.config.schema import ConfigError, json_schema
+from deviceplugin.config.json_schema import json_schema
+from deviceplugin.config.schema import ConfigError
 from deviceplugin.text import printable
 
 

@@ -40,6 +40,9 @@ def kubevirt_config(kind: str, existing: BinaryIO | None, output: str, **options
     if not status.resources:
         raise click.ClickException("this node offers no device; deviceplugin doctor says why")
     patch = kubevirt.patch(status, hyperconverged=kind == "hyperconverged")
+    for selector in kubevirt.repeated_selectors(status) if kind == "hyperconverged" else ():
+        warning = f"Warning: a HyperConverged CR takes each selector once, and several resources have {selector!r}"
+        click.echo(warning, err=True)
     if output == "json":
         print_json(patch)
     else:

@@ -1,10 +1,8 @@
 """The configuration file's keys. The JSON Schema and the checks are both derived from these types."""
 
-from operator import attrgetter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 
 from deviceplugin import reasons
 from deviceplugin.config.values import (
@@ -15,7 +13,6 @@ from deviceplugin.config.values import (
     PciId,
     Period,
     ResourceName,
-    plain,
 )
 from deviceplugin.reasons import Severity
 
@@ -57,6 +54,8 @@ class Severities(_Section, frozen=True):
 
 
 class Timings(_Section, frozen=True):
+    """Durations such as 500ms, 2s or 5m. A bare number is seconds."""
+
     interval: Period = Period(2)
     forget_after: Duration = Duration(300)
     nvml_poll: Period = Period(30)
@@ -75,7 +74,7 @@ class Config(_Section, frozen=True):
 
     version: Literal[1] = 1
     pools: tuple[Pool, ...] = ()
-    aliases: Annotated[dict[ResourceName, ResourceName], Meta(description="Default name to new name.")] = {}
+    aliases: Annotated[dict[ResourceName, ResourceName], "Default name to new name."] = {}
     exclude: tuple[Selector, ...] = ()
     severity: Severities = field(default_factory=Severities)
     timings: Timings = field(default_factory=Timings)
@@ -83,20 +82,4 @@ class Config(_Section, frozen=True):
     nvml: NvmlMode = "on"
     vfio_nodes: Literal["group", "cdev", "both"] = "both"
     vgpu_placement: Literal["pack", "spread"] = "pack"
-    vgpu_type_names: Annotated[
-        dict[PciId, dict[int, str]], Meta(description="Names of SR-IOV vGPU types, by PCI ID and type ID.")
-    ] = {}
-
-
-def json_schema() -> dict[str, Any]:
-    schema = msgspec.json.schema(Config, schema_hook=attrgetter("SCHEMA"))
-    definitions = msgspec.to_builtins(schema["$defs"], enc_hook=plain)
-    definitions["Severities"]["properties"]["reasons"]["propertyNames"] = {"enum": list(CONFIGURABLE_REASONS)}
-    definitions["Selector"]["minProperties"] = 1
-    for name, values in definitions["Selector"]["properties"].items():
-        definitions["Selector"]["properties"][name] = {"anyOf": [values["items"], values]}
-    config = definitions.pop("Config")
-    # An editor's YAML 1.1 parser reads a bare `on` or `off` as a boolean.
-    for switch in ("repair", "nvml"):
-        config["properties"][switch]["enum"] += [True, False]
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **config, "$defs": definitions}
+    vgpu_type_names: Annotated[dict[PciId, dict[int, str]], "Names of SR-IOV vGPU types, by PCI ID and type ID."] = {}

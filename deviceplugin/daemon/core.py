@@ -62,7 +62,6 @@ class Daemon:
         self._telemetry = telemetry
         self._wakeup = wakeup = Wakeup()
         self._store = Store(settings.state_dir, settings.plugin_dir)
-        self._saving: asyncio.Task[None] | None = None
         state, paths = self._store.state, settings.paths
         claims = Claims(settings.plugin_dir, state.released_entries)
         self.engine = engine = Engine(state, paths.boot_id(), products, claims, config.config, settings.node_name)
@@ -99,7 +98,7 @@ class Daemon:
         return [*(part.coverage for part in parts), *self._nvml.coverage(), *own]
 
     async def run(self) -> None:
-        holders = asyncio.create_task(self._holders.run())
+        helpers = [asyncio.create_task(self._holders.run()), asyncio.create_task(self._store.keep_saved())]
         try:
             while True:
                 due = await self._wakeup.next(self.engine.config.timings.interval, self._look_again_in())
@@ -116,7 +115,8 @@ class Daemon:
                 if not due.full:
                     await asyncio.sleep(min(max(self.last_pass - started, _MIN_REST), _LOOK_AGAIN))
         finally:
-            holders.cancel()
+            for helper in helpers:
+                helper.cancel()
 
     async def close(self) -> None:
         self._nvml.kill_helpers()
@@ -152,6 +152,7 @@ class Daemon:
         await asyncio.sleep(0)  # the list goes out before the housekeeping
         self._nvml.follow(self._kernel_log.readable)
         self._repair.follow()
+        self._holders.follow()
         await self._tidy()
 
     async def _tidy(self) -> None:
@@ -163,13 +164,8 @@ class Daemon:
         await self._admin.maintain()
         self.endpoints.prompt()
         await self.endpoints.retire_empty()
-        self._save_soon()
+        self._store.save_soon()
         self._coverage_log.follow(self.sources())
-
-    def _save_soon(self) -> None:
-        """In the background: a slow disk must not delay a list."""
-        if self._saving is None or self._saving.done():
-            self._saving = asyncio.create_task(self._store.save())
 
     def _publish(self) -> None:
         inventory = self.engine.evaluate()

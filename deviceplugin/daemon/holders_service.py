@@ -1,6 +1,7 @@
 """Keeps the claims current from pod-resources."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ _log = logging.getLogger(__name__)
 _MIN_PAUSE = 0.25
 _THROTTLED_PAUSE = 5.0
 _MAX_PAUSE = 10.0
+_IDLE_PAUSE = 60.0
 
 
 class HoldersService:
@@ -23,6 +25,7 @@ class HoldersService:
         self._on_change = on_change
         self._api = PodResources(settings.pod_resources_socket, settings.pod_name, engine.claims)
         self._asked = False
+        self._needed = asyncio.Event()
 
     @property
     def coverage(self) -> Coverage:
@@ -36,9 +39,14 @@ class HoldersService:
             fallback = f"{unreadable}; any device may be held"
         return Coverage("holders", "reduced", f"{self._api.problem}; {fallback}")
 
+    def follow(self) -> None:
+        if self._engine.held or self._engine.claims.checkpoint_problem:
+            self._needed.set()
+
     async def run(self) -> None:
         while True:
             engine = self._engine
+            self._needed.clear()
             try:
                 if await self._api.poll(engine.config.timings.kubelet_warm_up):
                     self._on_change()
@@ -47,3 +55,8 @@ class HoldersService:
             self._asked = True
             least = _THROTTLED_PAUSE if self._api.throttled else _MIN_PAUSE
             await asyncio.sleep(min(max(engine.config.timings.interval, least), _MAX_PAUSE))
+            if self._api.answers:
+                # While nothing is held there is nothing to learn: a new holder comes through Allocate.
+                warming_up = min(engine.config.timings.kubelet_warm_up, _IDLE_PAUSE)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._needed.wait(), warming_up if self._api.problem else _IDLE_PAUSE)

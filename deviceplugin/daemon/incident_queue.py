@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from deviceplugin.health import xids
 from deviceplugin.health.incidents import Incident, What, recognise
 from deviceplugin.host.kmsg import Record
 from deviceplugin.host.nvml.messages import XidEvent
 from deviceplugin.host.uevents import Uevent
 from deviceplugin.inventory.engine import Engine
+from deviceplugin.reasons import Severity
 
 _RECOVERY_STAGES = {
     "FAILED_RECOVERY": (What.AER_FAILED, "PCIe error recovery failed"),
@@ -39,13 +41,20 @@ class IncidentQueue:
 
     def _add(self, incident: Incident, history: bool = False) -> None:
         self._waiting.append((incident, history))
-        self._on_incident()
+        if self._matters(incident):
+            self._on_incident()
+
+    def _matters(self, incident: Incident) -> bool:
+        """A tenant can raise application errors at will, so those wait for the periodic check."""
+        if incident.what is not What.XID or incident.xid == xids.RECOVERY_ACTION_CHANGED:
+            return True
+        return xids.severity_of(incident.xid, self._engine.config.severity.xids) is not Severity.IGNORE
 
     def apply(self, log_readable: bool) -> bool:
-        """Returns whether there was an Xid. The cursor is saved with the faults, never ahead of them."""
+        """Returns whether an Xid mattered. The cursor is saved with the faults, never ahead of them."""
         engine, waiting, self._waiting = self._engine, self._waiting, []
         for incident, history in waiting:
             engine.triage.take(incident, engine.snapshot, engine.config, history)
         engine.state.boot.log_cursor = self._cursor
         engine.state.follows_kernel_log = self._log_opened and log_readable
-        return any(incident.what is What.XID for incident, _ in waiting)
+        return any(incident.what is What.XID and self._matters(incident) for incident, _ in waiting)

@@ -1,5 +1,6 @@
 """KubeVirt's `permittedHostDevices`: what this node needs in it, and what is wrong with an existing one."""
 
+from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any, NamedTuple
@@ -53,6 +54,10 @@ def patch(status: Status, hyperconverged: bool) -> dict[str, Any]:
         )
     body = {"permittedHostDevices": permitted}
     return {"spec": body if hyperconverged else {"configuration": body}}
+
+
+def repeated_selectors(status: Status) -> list[str]:
+    return [selector for selector, uses in Counter(entry.selector for entry in _needed(status)).items() if uses > 1]
 
 
 def _values(tree: object, key: str) -> Iterator[Any]:

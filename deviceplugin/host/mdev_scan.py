@@ -33,8 +33,14 @@ class MdevScanner:
             known = self.mdevs.get(uuid)
             if known is None or known.inode != inode or known.type_name is None:
                 self._meet(uuid, inode, known, type_names)
-            elif full or not known.driver or not known.group or is_stale(uuid, known.group):
+            elif not known.driver or is_stale(uuid, known.group) or (full and self._may_have_changed(known)):
                 self._refresh(known)
+
+    def _may_have_changed(self, known: Mdev) -> bool:
+        """Its group lasts as long as its node does, but an unbind that a VM blocks shows only here."""
+        return known.mig_instance is not None or not os.access(
+            f"{self._devices}/{known.uuid}/driver", os.F_OK, follow_symlinks=False
+        )
 
     def _meet(self, uuid: str, inode: int, known: Mdev | None, type_names: dict[str, str]) -> None:
         directory = f"{self._devices}/{uuid}"

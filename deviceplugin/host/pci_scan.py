@@ -37,9 +37,7 @@ class PciScanner:
         for table in (self.functions, self.foreign, self.unidentified, self._probed):
             for address in table.keys() - listing.keys():
                 del table[address]
-        for address, inode in listing.items():
-            if self.foreign.get(address) == inode:
-                continue
+        for address, inode in sorted(listing.items() - self.foreign.items()):
             known = self.functions.get(address)
             if known is None or known.inode != inode or not known.pci_id:
                 self._meet(address, inode, known)

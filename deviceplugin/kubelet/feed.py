@@ -1,6 +1,7 @@
 """The newest list of one resource, and when to send it."""
 
 import asyncio
+import functools
 import time
 
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
@@ -55,9 +56,13 @@ class Feed:
 
 
 def _encode(listing: Listing) -> api.ListAndWatchResponse:
-    response = api.ListAndWatchResponse()
-    for device_id, (healthy, numa) in sorted(listing.items()):
-        device = response.devices.add(ID=device_id, health="Healthy" if healthy else "Unhealthy")
-        if numa is not None:
-            device.topology.nodes.add(ID=numa)
-    return response
+    # Protobuf messages concatenate, which saves building thousands of devices when one has changed.
+    entries = (_encode_device(device_id, *listing[device_id]) for device_id in sorted(listing))
+    return api.ListAndWatchResponse.FromString(b"".join(entries))
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode_device(device_id: str, healthy: bool, numa: int | None) -> bytes:
+    topology = None if numa is None else api.TopologyInfo(nodes=[api.NUMANode(ID=numa)])
+    device = api.Device(ID=device_id, health="Healthy" if healthy else "Unhealthy", topology=topology)
+    return api.ListAndWatchResponse(devices=[device]).SerializeToString()

@@ -26,6 +26,10 @@ class PodResources:
         self.problem: str | None = None
         self.throttled = False
 
+    @property
+    def answers(self) -> bool:
+        return self._channel is not None
+
     async def poll(self, warm_up: float) -> bool:
         """Returns whether the claims changed."""
         asked, known = time.monotonic(), self._claims.entries()

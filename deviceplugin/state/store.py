@@ -14,6 +14,7 @@ _log = logging.getLogger(__name__)
 
 FILE_NAME = "state.json"
 _MAX_SIZE = 64 << 20
+_REST = 0.25  # between writes, whatever a tenant makes the kernel log
 
 
 def peek(state_dir: Path) -> State:
@@ -34,6 +35,7 @@ class Store:
         self._path = state_dir / FILE_NAME
         self._plugin_dir = plugin_dir
         self._writing = asyncio.Lock()
+        self._prompted = asyncio.Event()
         self._on_disk: tuple[bytes, files.Identity | None] | None = None
         self.problem: str | None = None
         self.state = self._load()
@@ -42,15 +44,30 @@ class Store:
     def coverage(self) -> Coverage:
         return Coverage("state", "reduced" if self.problem else "working", self.problem or "")
 
-    async def save(self) -> None:
-        """Writes if the state changed, or if the file was changed or deleted behind our back."""
+    def save_soon(self) -> None:
+        self._prompted.set()
+
+    async def keep_saved(self) -> None:
+        """Runs beside the daemon's loop, so that a slow disk delays no list."""
+        while True:
+            await self._prompted.wait()
+            self._prompted.clear()
+            if await asyncio.shield(self.save()):
+                await asyncio.sleep(_REST)
+
+    async def save(self) -> bool:
+        """Writes if the state changed, or if the file was changed or deleted behind our back. Says if it tried."""
         async with self._writing:
+            content = encode(self.state)
+            if (content, files.identity(self._path)) == self._on_disk:
+                self.problem = None
+                return False
             try:
-                while ((content := encode(self.state)), files.identity(self._path)) != self._on_disk:
-                    await asyncio.to_thread(self._write, content)
+                await asyncio.to_thread(self._write, content)
                 self.problem = None
             except OSError as error:
                 self.problem = f"cannot write {self._path} ({cause(error)}); a restart would lose what is new"
+            return True
 
     def _write(self, content: bytes) -> None:
         make_directory(self._path.parent, self._plugin_dir)

@@ -25,7 +25,7 @@ spec:
     - message: the plugin may change only its own Node
       expression: '!variables.isNode || object.metadata.name == variables.ownNode'
     - message: the plugin may change only the GPUDevicesHealthy condition
-      expression: >-
+      expression: |-
         !variables.isNode || (
         [[object, oldObject], [oldObject, object]].all(pair,
           pair[0].status.all(key, key == "conditions" || (key in pair[1].status && pair[0].status[key] == pair[1].status[key])) &&
@@ -34,7 +34,7 @@ spec:
         object.status.?conditions.orValue([]).filter(c, c.type != "GPUDevicesHealthy") ==
         oldObject.status.?conditions.orValue([]).filter(c, c.type != "GPUDevicesHealthy"))
     - message: the plugin may write only its own events, about its own Node or a pod
-      expression: >-
+      expression: |-
         variables.isNode || [object, oldObject].all(event, event == null || (
           event.?source.?component.orValue("") == "kubevirt-gpu-plugin" &&
           event.?source.?host.orValue("-") == variables.ownNode &&

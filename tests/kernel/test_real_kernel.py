@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -138,6 +139,18 @@ def test_a_group_that_is_not_viable(rig):
     assert guest.group_is_viable(WITH_AUDIO)
 
 
+def test_an_overrun_of_uevents_is_said_and_the_source_restored(rig):
+    os.kill(rig.daemon.pid, signal.SIGSTOP)
+    for _ in range(3000):
+        (guest.PCI / VGPU_HOST / "uevent").write_text("change")
+    guest.bind(AUDIO_FUNCTION, "pci-pf-stub")
+    os.kill(rig.daemon.pid, signal.SIGCONT)
+    rig.expect_reasons(WITH_AUDIO, "group-not-viable")
+    eventually(lambda: rig.daemon.logs("kernel events were lost"), every=0.2)
+    guest.unbind(AUDIO_FUNCTION)
+    rig.expect_reasons(WITH_AUDIO)
+
+
 def test_removal_beside_a_bound_audio_function_is_seen_by_uevents_alone(rig):
     nodes = sorted(os.listdir("/dev/vfio"))
     guest.remove(WITH_AUDIO)
@@ -185,6 +198,20 @@ def test_a_failed_aer_recovery_is_unhealthy_until_the_gpu_is_replugged(rig):
     guest.remove(ALONE)
     put_back()
     rig.expect(T4, 2, 2)
+
+
+def test_without_the_kernel_log_uevents_tell_how_a_recovery_ended(rig):
+    blind = Rig(rig.directory / "blind", real_host=True)
+    blind.kubelet.start()
+    (blind.directory / "vfio").symlink_to("/dev/vfio")
+    blind.start(f"--dev-dir={blind.directory}", "--interval=1h")
+    guest.inject_aer("MALF_TLP")
+    eventually(lambda: "aer-recovered" in blind.reasons(ALONE))
+    guest.unbind(ALONE)
+    guest.inject_aer("POISON_TLP")
+    eventually(lambda: "aer-recovery-failed" in (blind.state_dir / "state.json").read_text(), every=0.2)
+    assert blind.source("kernel-log").state == "reduced"
+    blind.close()
 
 
 def test_off_the_bus_and_back(rig):

@@ -1,0 +1,53 @@
+"""The JSON Schema of the configuration file, for editors. It follows the same types as the checks do."""
+
+from enum import Enum
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from msgspec import Struct, structs
+
+from deviceplugin.config.schema import CONFIGURABLE_REASONS, Config, Selector
+from deviceplugin.config.values import plain
+
+
+def json_schema() -> dict[str, Any]:
+    schema = _of(Config)
+    reasons = schema["properties"]["severity"]["properties"]["reasons"]
+    reasons["propertyNames"] = {"enum": list(CONFIGURABLE_REASONS)}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _of(kind: Any) -> dict[str, Any]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return {"description": arguments[1], **_of(arguments[0])}
+    if origin is tuple:
+        item = _of(arguments[0])
+        return {"anyOf": [item, {"type": ["array", "null"], "items": item}]}
+    if origin is dict:
+        return {"type": ["object", "null"], "additionalProperties": _of(arguments[1])}
+    if origin is Literal:
+        # YAML 1.1 reads a bare `on` or `off` as a boolean.
+        return {"enum": [*arguments, *([True, False] if "on" in arguments else [])]}
+    if issubclass(kind, Enum):
+        return {"enum": [member.value for member in kind]}
+    if issubclass(kind, Struct):
+        return _section(kind)
+    return {"type": "string"} if kind is str else dict(kind.SCHEMA)
+
+
+def _section(kind: type[Struct]) -> dict[str, Any]:
+    fields = structs.fields(kind)
+    properties = {
+        field.encode_name: _of(field.type)
+        | ({"default": plain(field.default)} if isinstance(field.default, str | float) else {})
+        for field in fields
+    }
+    required = [field.encode_name for field in fields if field.required]
+    return {
+        "description": kind.__doc__,
+        "type": "object" if required or kind is Selector else ["object", "null"],
+        "properties": properties,
+        "additionalProperties": False,
+        **({"required": required} if required else {}),
+        **({"minProperties": 1} if kind is Selector else {}),
+    }

@@ -1,0 +1,61 @@
+"""Writes the parts of docs/ that come from the code."""
+
+import json
+import re
+from pathlib import Path
+
+import click
+
+from deviceplugin.cli.run import run
+from deviceplugin.config.json_schema import json_schema
+from deviceplugin.reasons import PRIVILEGE, REASONS, Nature, configurable
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def _table(header: str, rows: list[tuple[str, ...]]) -> str:
+    lines = [header, "|".join("---" for _ in header.split("|"))]
+    lines += [" | ".join(cell.replace("|", "\\|") for cell in row) for row in rows]
+    return "".join(f"| {line} |\n" for line in lines)
+
+
+def _reasons() -> str:
+    rows = []
+    for reason in REASONS.values():
+        if reason.nature is not Nature.NOTICE:
+            severity = reason.severity.value + (", if free" if reason.nature is Nature.PRECAUTION else "")
+            severity += "" if configurable(reason.code) else " (fixed)"
+            facts = (reason.source, PRIVILEGE[reason.source], reason.cleared_by, reason.remedy)
+            rows.append((f"`{reason.code}`", reason.meaning, severity, *facts))
+    return _table("Reason | Meaning | Severity | Source | Privilege | Cleared by | Remedy", rows)
+
+
+def _notices() -> str:
+    rows = [(f"`{one.code}`", one.meaning, one.remedy) for one in REASONS.values() if one.nature is Nature.NOTICE]
+    return _table("Reason | Meaning | Remedy", rows)
+
+
+def _flags() -> str:
+    rows = []
+    for flag in run.params:
+        if isinstance(flag, click.Option) and flag.envvar:
+            variables = [flag.envvar] if isinstance(flag.envvar, str) else flag.envvar
+            default = f" Default: `{flag.default}`." if isinstance(flag.default, str) else ""
+            choices = f" {'|'.join(flag.type.choices)}" if isinstance(flag.type, click.Choice) else ""
+            rows.append((f"`{flag.opts[0]}{choices}`", ", ".join(f"`{v}`" for v in variables), f"{flag.help}{default}"))
+    return _table("Flag | Variable | Meaning", rows)
+
+
+def pages() -> dict[Path, str]:
+    tables = {"reasons": _reasons(), "notices": _notices(), "flags": _flags()}
+    marked = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    filled = {
+        path: marked.sub(lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", path.read_text())
+        for path in (DOCS / "health.md", DOCS / "commands.md")
+    }
+    return filled | {DOCS / "config.schema.json": json.dumps(json_schema(), indent=2) + "\n"}
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text)

@@ -1,0 +1,76 @@
+"""Needs helm, kubectl and promtool; `make test-manifests` fetches them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+
+def output(*command):
+    return subprocess.check_output(command, text=True)
+
+
+def objects(text):
+    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(text) if one}
+
+
+def kustomized(variant):
+    return objects(output("kubectl", "kustomize", f"manifests/{variant}"))
+
+
+def pod_of(variant):
+    return kustomized(variant)["DaemonSet", "kubevirt-gpu-plugin"]["spec"]["template"]["spec"]
+
+
+def host_paths(pod):
+    return {volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
+
+
+def test_the_kustomizations_are_what_the_chart_renders(tmp_path):
+    output("hack/gen-manifests", tmp_path)
+    rendered = list(tmp_path.rglob("*.yaml"))
+    assert len(rendered) > 10
+    for path in rendered:
+        assert Path("manifests", path.relative_to(tmp_path)).read_text() == path.read_text(), "run make generate"
+    assert kustomized("default") == objects(output("helm", "template", "-n", "kube-system", "manifests/chart"))
+
+
+def test_the_default_has_no_privilege_and_four_host_paths():
+    pod = pod_of("default")
+    security = pod["containers"][0]["securityContext"]
+    assert (security["capabilities"], security["readOnlyRootFilesystem"]) == ({"drop": ["ALL"]}, True)
+    assert not security.get("privileged") and not {"hostPID", "hostNetwork", "runtimeClassName"} & pod.keys()
+    kubelet = {"/var/lib/kubelet/device-plugins", "/var/lib/kubelet/pod-resources"}
+    assert host_paths(pod) == {*kubelet, "/dev", "/var/lib/kubevirt-gpu-plugin"}
+
+
+def test_another_kubelet_root_moves_both_of_its_paths():
+    assert not any(path.startswith("/var/lib/kubelet") for path in host_paths(pod_of("kubelet-root")))
+
+
+def test_the_openshift_constraints_admit_the_pods_volumes():
+    allowed = kustomized("openshift")["SecurityContextConstraints", "kubevirt-gpu-plugin"]["volumes"]
+    assert {key for volume in pod_of("openshift")["volumes"] for key in volume} - {"name"} <= set(allowed)
+
+
+def test_the_examples_ask_only_for_what_the_example_cr_permits():
+    permitted = Path("manifests/examples/kubevirt.yaml").read_text()
+    examples = [yaml.safe_load(path.read_text())["spec"] for path in Path("manifests/examples").glob("vm*.yaml")]
+    gpus = [
+        gpu for spec in examples for gpu in spec.get("template", {"spec": spec})["spec"]["domain"]["devices"]["gpus"]
+    ]
+    assert len(gpus) == 3 and all(f"resourceName: {gpu['deviceName']}\n" in permitted for gpu in gpus)
+
+
+def test_the_alerts_fire_when_they_should():
+    assert "SUCCESS" in output("promtool", "test", "rules", "tests/manifests/alerts-test.yaml")
+
+
+def test_the_dashboards_queries_are_valid(tmp_path):
+    (dashboard,) = kustomized("monitoring")["ConfigMap", "kubevirt-gpu-plugin-dashboard"]["data"].values()
+    rules = [
+        {"record": f"panel{one['id']}", "expr": one["targets"][0]["expr"]} for one in json.loads(dashboard)["panels"]
+    ]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "panels", "rules": rules}]}))
+    assert f"{len(rules)} rules found" in output("promtool", "check", "rules", tmp_path / "rules.yaml")
