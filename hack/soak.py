@@ -22,7 +22,7 @@ CORDONED, CHURNED_HOST, FAULTY_HOST = "0000:20:00.0", "0000:86:00.0", "0000:af:0
 VGPUS = [vgpu_id(CHURNED_HOST, index) for index in range(32)]
 ROUNDS = 10
 # gRPC's thread pool and the allocator breathe a little; a leak of one a restart would show tenfold.
-SLACK = {"MiB": 4, "descriptors": 3, "threads": 3, "sockets": 0}
+SLACK = {"MiB": 3, "descriptors": 3, "threads": 3, "sockets": 0}
 
 
 class Soak:

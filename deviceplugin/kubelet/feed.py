@@ -1,7 +1,6 @@
 """The newest list of one resource, and when to send it."""
 
 import asyncio
-import functools
 import time
 
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
@@ -17,7 +16,8 @@ _MAX_GAP = 1.0
 class Feed:
     def __init__(self, listing: Listing) -> None:
         self._wanted = self._sent = listing
-        self._response = _encode(listing)
+        self._encoded: dict[object, bytes] = {}
+        self._response = self._encode()
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._gap = 0.0
@@ -27,15 +27,18 @@ class Feed:
         if listing == self._wanted:
             return
         self._wanted = listing
-        now = time.monotonic()
         if any(healthy for _, (healthy, _) in self._sent.items() - listing.items()):
             self.flush()
         elif self._timer is None:
-            quiet = now - self._not_before > _MAX_GAP
-            self._gap = _FIRST_GAP if quiet else min(self._gap * _GAP_GROWTH, _MAX_GAP)
-            wait = max(0.0, self._not_before - now)
-            self._not_before = now + wait + self._gap
-            self._timer = asyncio.get_running_loop().call_later(wait, self.flush)
+            wait = max(0.0, self._not_before - time.monotonic())
+            self._timer = asyncio.get_running_loop().call_later(wait, self._flush_in_turn)
+
+    def _flush_in_turn(self) -> None:
+        now = time.monotonic()
+        quiet = now - self._not_before > _MAX_GAP
+        self._gap = _FIRST_GAP if quiet else min(self._gap * _GAP_GROWTH, _MAX_GAP)
+        self._not_before = now + self._gap
+        self.flush()
 
     def flush(self) -> None:
         if self._timer:
@@ -43,7 +46,7 @@ class Feed:
             self._timer = None
         if self._wanted != self._sent:
             self._sent = self._wanted
-            self._response = _encode(self._sent)
+            self._response = self._encode()
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -54,14 +57,13 @@ class Feed:
             await self._changed.wait()
         return self._response
 
+    def _encode(self) -> api.ListAndWatchResponse:
+        # Protobuf messages concatenate, which saves building thousands of devices when one has changed.
+        known = self._encoded
+        self._encoded = {item: known.get(item) or _encode_device(item[0], *item[1]) for item in self._sent.items()}
+        return api.ListAndWatchResponse.FromString(b"".join(self._encoded.values()))
 
-def _encode(listing: Listing) -> api.ListAndWatchResponse:
-    # Protobuf messages concatenate, which saves building thousands of devices when one has changed.
-    entries = (_encode_device(device_id, *listing[device_id]) for device_id in sorted(listing))
-    return api.ListAndWatchResponse.FromString(b"".join(entries))
 
-
-@functools.lru_cache(maxsize=4096)
 def _encode_device(device_id: str, healthy: bool, numa: int | None) -> bytes:
     topology = None if numa is None else api.TopologyInfo(nodes=[api.NUMANode(ID=numa)])
     device = api.Device(ID=device_id, health="Healthy" if healthy else "Unhealthy", topology=topology)

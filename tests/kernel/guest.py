@@ -1,6 +1,7 @@
 """What an operator would do to a real kernel's PCI devices. For the QEMU guest only."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import struct
@@ -13,9 +14,15 @@ PORT_OF_ALONE = "0000:00:12.0"
 _SET_IOMMU, _GROUP_STATUS, _SET_CONTAINER, _DEVICE_FD = 0x3B66, 0x3B67, 0x3B68, 0x3B6A
 _TYPE1, _VIABLE = 1, 1
 _EXPRESS_CAPABILITY = 0x10
+_CAPBSET_DROP, _CAP_NET_ADMIN = 24, 12
 
 if "deviceplugin_lab" not in Path("/proc/cmdline").read_text().split():
     raise RuntimeError("these tests remove PCI devices; they run only in the guest, through make test-kernel")
+
+
+def drop_net_admin():
+    """From the processes that this one starts. As in a pod, their uevent buffer is then small enough to overrun."""
+    assert ctypes.CDLL(None).prctl(_CAPBSET_DROP, _CAP_NET_ADMIN) == 0
 
 
 def driver(address):

@@ -44,6 +44,7 @@ def switch_to(rig, config):
 @pytest.fixture(scope="module")
 def running():
     put_back()
+    guest.drop_net_admin()
     rig = Rig(Path(tempfile.mkdtemp()), real_host=True)
     names = FakeNode.create(rig.directory / "names").root / "usr/pci.ids"
     del rig.environment["DEVICEPLUGIN_INTERVAL"]

@@ -10,8 +10,9 @@ import sys
 import threading
 
 TIME_LIMIT = 1200
+# One CPU: with two, QEMU 7.2 now and then crashes while the guest removes and rescans devices.
 MACHINE = """
-    -machine q35,kernel-irqchip=split -accel tcg -smp 2 -m 1536 -nodefaults -display none -nic none -no-reboot
+    -machine q35,kernel-irqchip=split -accel tcg -smp 1 -m 1536 -nodefaults -display none -nic none -no-reboot
     -serial stdio -mon monitor -global ICH9-LPC.acpi-pci-hotplug-with-bridge-support=off
     -device intel-iommu,intremap=on
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
