@@ -77,7 +77,7 @@ GROUP_IN_USE = _add(
     "group-in-use", Nature.STRUCTURAL, _BAD, "daemon", "A pod holds another GPU of its IOMMU group",
     "that GPU's release", "Request the group's GPUs in one VM, or enable ACS to split the group.")
 UNREADABLE = _add(
-    "unreadable", Nature.OTHER, _BAD, "sysfs", "A read hangs, or its model or vGPU type is unreadable",
+    "unreadable", Nature.OTHER, _BAD, "sysfs", "A read has hung for 10 s, or its model or vGPU type is unreadable",
     "a good read", "Look in the kernel log for a stuck reset, unbind or driver.")
 UNCHECKED = _add(
     "unchecked", Nature.OTHER, _WARN, "sysfs", "Config space is unreadable, so `off-bus` cannot be seen",

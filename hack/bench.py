@@ -145,7 +145,7 @@ class Bench:
 @click.option("--vgpus", multiple=True, type=int, default=(0, 256, 2560), show_default=True)
 @click.option("--gpus", default=GPUS, show_default=True, help="Passthrough GPUs.")
 @click.option("--idle", default=60.0, show_default=True, help="Seconds over which memory and CPU are measured.")
-@click.option("--full", is_flag=True, help="With NVML, the Kubernetes client and HTTP in use.")
+@click.option("--full", is_flag=True, help="With NVML polls and events, the Kubernetes client and HTTP in use.")
 def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: bool) -> None:
     columns = []
     for count in vgpus:
@@ -154,6 +154,7 @@ def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: boo
             node, extra = build_node(Path(scratch), count, gpus), ""
             if full:
                 FakeNvml(node).install()
+                node.paths.kmsg.unlink()  # so that the event set is held open too
                 extra = f" --kube-api --node-name bench --http-address 127.0.0.1:{free_port()}"
             with FakeKubelet(node.root / "kubelet") as kubelet, FakeApi(node.root / "kubeconfig"):
                 columns.append(Bench(node, kubelet, command + extra, {T4: gpus, T4_1Q: count}).measure(idle))

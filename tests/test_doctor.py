@@ -3,11 +3,12 @@ import shutil
 
 import pytest
 
+from deviceplugin.kubelet import checkpoint
 from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA
 from deviceplugin.sim.presets import card, companion
 from deviceplugin.sim.tree import write
-from tests.rig import GPU_A, HOST_A, Rig, eventually, listener
+from tests.rig import GPU_A, HOST_A, T4, eventually, listener
 
 
 def doctor(rig):
@@ -110,16 +111,18 @@ def test_a_check_that_cannot_be_made_does_not_pass(mixed, nvml):
     assert (status, {name: one["outcome"] for name, one in found.items()}) == (3, {"vgpu-manager": "unknown"})
 
 
-def test_another_plugin_is_found_by_its_name_or_by_its_devices(rig):
+@pytest.mark.parametrize(
+    ("socket", "registered", "evidence"),
+    [
+        ("kubevirt-TU104GL_TESLA_T4.sock", None, f"another plugin serves {T4} on kubevirt-TU104GL_TESLA_T4.sock"),
+        ("stranger.sock", {"a.io/gpu": [GPU_A]}, f"another plugin offers {GPU_A} as a.io/gpu"),
+        ("kubevirt-a.io-gpu.sock", {"a.io/gpu": ["1"]}, f"another plugin offers {GPU_A} as a.io/gpu"),
+        ("nvidia-gpu.sock", {T4: ["GPU-7f"]}, f"NVIDIA's container plugin also serves {T4}, with GPU-7f"),
+        ("stranger.sock", {"a.io/tun": ["1"], "a.io/none": None, T4: [GPU_A]}, None),
+    ],
+)
+def test_another_plugin_is_found_by_its_name_or_by_its_devices(rig, socket, registered, evidence):
     rig.node.plug(GPU)
-    with listener(rig.kubelet.plugin_dir / "kubevirt-TU104GL_TESLA_T4.sock"):
-        assert "serves nvidia.com/TU104GL_TESLA_T4" in doctor(rig)[1]["other-plugin"]["evidence"]
-    other = Rig(rig.directory / "other")
-    other.node.plug(GPU)
-    with other.kubelet:
-        other.start()
-        (socket,) = other.kubelet.plugin_dir.glob("gpudp-*")
-        (rig.kubelet.plugin_dir / "stranger.sock").symlink_to(socket)
-        found = doctor(rig)[1]
-        other.close()
-    assert found["other-plugin"]["evidence"] == f"another plugin offers {GPU_A} on stranger.sock"
+    write(rig.kubelet.plugin_dir / checkpoint.FILE_NAME, json.dumps({"Data": {"RegisteredDevices": registered}}))
+    with listener(rig.kubelet.plugin_dir / socket):
+        assert doctor(rig)[1].get("other-plugin", {}).get("evidence") == evidence

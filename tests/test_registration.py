@@ -9,7 +9,7 @@ import pytest
 from deviceplugin import __version__
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.sim import presets
-from tests.rig import GPU_A, HOST_A, T4, T4_1Q, eventually, listener
+from tests.rig import GPU_A, HOST_A, T4, T4_1Q, T4_2Q, eventually, listener
 
 
 def our_sockets(rig):
@@ -205,6 +205,21 @@ def test_the_operators_command_is_run():
     script = Path(sys.executable).with_name("nvidia-kubevirt-gpu-device-plugin")
     assert __version__ in subprocess.check_output([script, "--version"], text=True)
     assert "--forget-after" in subprocess.check_output([script, "--help"], text=True)
+
+
+def test_with_no_flags_it_works_on_the_standard_paths(mixed):
+    wrapper = ["hack/on-standard-paths", mixed.node.root, mixed.kubelet.plugin_dir]
+    if subprocess.run([*wrapper, "true"], check=False).returncode:
+        pytest.skip("this machine allows no mount namespace")
+    with subprocess.Popen(
+        [*wrapper, Path(sys.executable).with_name("nvidia-kubevirt-gpu-device-plugin")], env={}
+    ) as daemon:
+        try:
+            mixed.expect(T4, 2, 2)
+            mixed.expect(T4_2Q, 4, 4)
+        finally:
+            daemon.terminate()
+    assert daemon.returncode == 0
 
 
 def test_a_plain_daemon_imports_no_optional_client(mixed):

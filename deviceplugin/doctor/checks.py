@@ -11,11 +11,10 @@ from deviceplugin.doctor.result import Result, problem, unknown
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
-from deviceplugin.kubelet import sockets
+from deviceplugin.kubelet import checkpoint, sockets
 from deviceplugin.kubelet.contract import KUBELET_SOCKET
-from deviceplugin.kubelet.peer import listed_ids
 from deviceplugin.model import Coverage, Kind
-from deviceplugin.text import some
+from deviceplugin.text import cause, some
 
 _INTENDED = (reasons.EXCLUDED, reasons.CORDONED, reasons.GROUP_IN_USE)
 _VGPU_MANAGER = "nvidia-vgpu-mgr"
@@ -143,33 +142,37 @@ def _kubelet(survey: Survey) -> Iterator[Result]:
 
 
 def _other_plugins(survey: Survey) -> Iterator[Result]:
+    """From the kubelet's checkpoint. Asking a plugin for its list could rob the kubelet of an update."""
     plugin_dir = survey.settings.plugin_dir
     if not os.access(plugin_dir, os.R_OK | os.X_OK):
         yield unknown("other-plugin", f"{plugin_dir} cannot be read")
         return
-    for name in sysfs.names(plugin_dir):
-        if name == KUBELET_SOCKET or sockets.is_ours(name) or not files.accepts_connections(plugin_dir / name):
-            continue
-        evidence = _conflict(survey, name)
-        if evidence is None:
-            yield unknown("other-plugin", f"the plugin on {name} did not list its devices")
-        elif evidence:
-            advice = "Remove that plugin from this node, or set externalResourceProvider: true in KubeVirt's CR."
-            yield problem("other-plugin", evidence, f"ss -xlp | grep {shlex.quote(name)}", advice)
+    others = [name for name in sysfs.names(plugin_dir) if name != KUBELET_SOCKET and not sockets.is_ours(name)]
+    live = {name for name in others if files.accepts_connections(plugin_dir / name)}
+    if not live:
+        return
+    ours = {resource.name for resource in survey.status.resources}
+    for name in sorted(ours):
+        for socket in live.intersection(sockets.rival_names(name)):
+            yield _conflict(f"another plugin serves {name} on {socket}", plugin_dir)
+    try:
+        registered = checkpoint.registered_devices(checkpoint.read(plugin_dir))
+    except (OSError, checkpoint.CheckpointError) as error:
+        yield unknown("other-plugin", f"the kubelet's checkpoint cannot be read: {cause(error)}")
+        return
+    devices = survey.status.devices
+    for name, ids in sorted(registered.items()):
+        by_group = live.intersection(sockets.rival_names(name))  # other plugins' numbers are not groups
+        shared = [one.id for one in devices if one.id in ids or (by_group and one.iommu_group in ids)]
+        if name not in ours and shared:
+            yield _conflict(f"another plugin offers {some(shared)} as {name}", plugin_dir)
+        elif name in ours and (strangers := sorted(one for one in ids if one.startswith(("GPU-", "MIG-")))):
+            yield _conflict(f"NVIDIA's container plugin also serves {name}, with {some(strangers)}", plugin_dir)
 
 
-def _conflict(survey: Survey, socket_name: str) -> str | None:
-    """Empty if that plugin has nothing of ours; None if it will not say."""
-    resources, plugin_dir = survey.status.resources, survey.settings.plugin_dir
-    for resource in resources:
-        if socket_name in sockets.rival_names(resource.name):
-            return f"another plugin serves {resource.name} on {socket_name}"
-    listed = listed_ids(plugin_dir / socket_name)
-    if listed is None:
-        return None
-    by_group = socket_name.startswith("kubevirt-")  # other plugins' numbers are not IOMMU groups
-    shared = [d.id for d in survey.status.devices if d.id in listed or (by_group and d.iommu_group in listed)]
-    return f"another plugin offers {some(shared)} on {socket_name}" if shared else ""
+def _conflict(evidence: str, plugin_dir: Path) -> Result:
+    advice = "Remove that plugin from this node, or set externalResourceProvider: true in KubeVirt's CR."
+    return problem("other-plugin", evidence, f"ss -xlp | grep {shlex.quote(plugin_dir.name)}", advice)
 
 
 def _daemon(survey: Survey) -> Iterator[Result]:

@@ -6,7 +6,8 @@ from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.snapshot import Trouble
 from deviceplugin.text import cause
 
-TROUBLE_LASTS_AFTER = 3.0
+_ERROR_LASTS_AFTER = 3.0
+_HANG_LASTS_AFTER = 10.0  # the reset at a VM's start or stop blocks reads of config space
 _HEX = re.compile(rb"0x([0-9a-f]+)")
 _NUMBER = re.compile(rb"[0-9]{1,9}")
 
@@ -63,4 +64,5 @@ def trouble_from(error: OSError, earlier: Trouble | None, now: float) -> Trouble
     since = earlier.since if earlier else now
     where = f" {error.filename}" if error.filename else ""
     message = f"cannot read{where}: {cause(error)}"
-    return Trouble(message, since, isinstance(error, Hung), now - since >= TROUBLE_LASTS_AFTER)
+    hangs = isinstance(error, Hung)
+    return Trouble(message, since, hangs, now - since >= (_HANG_LASTS_AFTER if hangs else _ERROR_LASTS_AFTER))

@@ -1,14 +1,19 @@
 """The kubelet's checkpoint. An entry outlives its pod, so it only says that a device may be held."""
 
 import base64
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from google.protobuf.message import DecodeError
 
+from deviceplugin.files import read_regular
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 
+T = TypeVar("T")
+
 FILE_NAME = "kubelet_internal_checkpoint"
+_MAX_SIZE = 64 << 20
 
 
 class CheckpointError(Exception):
@@ -37,17 +42,33 @@ class _PodDevices(msgspec.Struct):
 
 class _Data(msgspec.Struct):
     PodDeviceEntries: list[_PodDevices] | None = None
+    RegisteredDevices: msgspec.Raw = msgspec.Raw(b"null")  # long, and the daemon has no use for it
 
 
 class _Checkpoint(msgspec.Struct):
     Data: _Data
 
 
-def parse(content: bytes) -> list[Entry]:
+def read(plugin_dir: Path) -> bytes:
+    return read_regular(plugin_dir / FILE_NAME, _MAX_SIZE)
+
+
+def _decode(content: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
-        containers = msgspec.json.decode(content, type=_Checkpoint).Data.PodDeviceEntries or []
+        return msgspec.json.decode(content, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise CheckpointError(str(error)) from error
+
+
+def registered_devices(content: bytes) -> dict[str, set[str]]:
+    """The Healthy IDs of every plugin's resources, as of the last list that the kubelet got."""
+    raw = _decode(content, _Checkpoint).Data.RegisteredDevices
+    by_resource = {} if bytes(raw) == b"null" else _decode(raw, dict[str, set[str] | None])
+    return {resource: ids or set() for resource, ids in by_resource.items()}
+
+
+def parse(content: bytes) -> list[Entry]:
+    containers = _decode(content, _Checkpoint).Data.PodDeviceEntries or []
     entries = []
     for held in containers:
         per_node = held.DeviceIDs.values() if isinstance(held.DeviceIDs, dict) else [held.DeviceIDs]

@@ -1,7 +1,7 @@
 """Who holds what, from the checkpoint, pod-resources and our own Allocate calls."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,7 +16,6 @@ Pod = tuple[str, str]  # namespace and name
 # An Allocate that never reaches the checkpoint belonged to a pod that failed admission.
 _ALLOCATION_LASTS = 30.0
 _ADMISSION_TAKES = 2.0
-_MAX_CHECKPOINT = 64 << 20
 
 
 class Claim(NamedTuple):
@@ -116,7 +115,7 @@ class Claims:
         answer = dict(listed or {})
         self._listed = answer if whole or listed is None else {**self._listed, **answer}
         if whole:
-            keys: Set[str] = {entry.key for entry in self._entries}
+            keys = {entry.key for entry in self._entries}
             stale = {entry.key for entry in known if (entry.resource, entry.device_id) not in answer}
             self._released.update(stale & keys)
             for slot, allocation in list(self.allocations.items()):
@@ -138,7 +137,7 @@ class Claims:
             return False
         self._file, earlier_problem = file, self.checkpoint_problem
         try:
-            entries = checkpoint.parse(files.read_regular(self._path, _MAX_CHECKPOINT))
+            entries = checkpoint.parse(checkpoint.read(self._path.parent))
         except FileNotFoundError:
             entries = []
         except (OSError, checkpoint.CheckpointError) as error:

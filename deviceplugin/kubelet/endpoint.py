@@ -23,8 +23,7 @@ _log = logging.getLogger(__name__)
 _LOOK_EVERY = 0.25  # while unregistered, so that it works without file events
 _REGISTER_TIMEOUT = 12.0  # the kubelet takes up to 10 s to dial back
 _STREAM_TIMEOUT = 3.0
-_QUICK_RETRIES = 20
-_SLOW_RETRY = 5.0
+_RETRY_STEP, _MAX_RETRY = 0.05, 0.5
 # Channels to one path would otherwise share a connection's back-off.
 PRIVATE_CHANNEL = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
 
@@ -66,7 +65,7 @@ class Endpoint:
             await self._back_off(failures, kubelet)
 
     async def _back_off(self, failures: int, kubelet: files.Identity | None) -> None:
-        until = time.monotonic() + (min(0.05 * failures, 0.5) if failures < _QUICK_RETRIES else _SLOW_RETRY)
+        until = time.monotonic() + min(_RETRY_STEP * failures, _MAX_RETRY)
         while (left := until - time.monotonic()) > 0 and files.identity(self._kubelet) == kubelet:
             await self._prompt_or(min(left, _LOOK_EVERY))
 
