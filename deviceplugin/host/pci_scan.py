@@ -15,6 +15,8 @@ from deviceplugin.host.vgpu_types import parse_creatable
 
 _NVIDIA = "10de"
 _BRIDGE_CLASSES = ("0600", "0604")
+# Link width and error counters only ever warn, and they are most of a GPU's reads.
+_LINK_EVERY = 5
 
 # Whether a device must be read again, given its ID and its group.
 IsStale = Callable[[str, str | None], bool]
@@ -27,6 +29,7 @@ class PciScanner:
         self._guard = guard
         self._clock = clock
         self._probed: dict[str, float] = {}
+        self._full_scans = 0
         self.functions: dict[str, Function] = {}
         self.foreign: dict[str, int] = {}
         self.unidentified: dict[str, Trouble] = {}
@@ -45,6 +48,7 @@ class PciScanner:
                 self.functions[address] = self._refresh(known, full)
         if full:
             self._learn_from_free_vfs()
+            self._full_scans += 1
 
     def _attributes(self, address: str, physfn: str | None = None) -> Attributes:
         return Attributes(self._guard, f"{self._devices}/{address}", physfn or address)
@@ -121,7 +125,8 @@ class PciScanner:
             # It has never answered, so there is no Healthy to protect: a restart must not offer it.
             found = replace(found, silent_since=now - vitals.OFF_BUS_AFTER - 1, off_bus=True)
         self._probed[function.address] = now
-        if found.silent_since is None and sysfs.is_vfio_driver(function.driver):
+        link_due = found.link_width is None or self._full_scans % _LINK_EVERY == 0
+        if link_due and found.silent_since is None and sysfs.is_vfio_driver(function.driver):
             port = function.bridges[-1] if function.bridges else ""
             port_files = Attributes(self._guard, f"{self._devices}/{port}") if is_address(port) else None
             found = vitals.read_link(files, port_files, found)
