@@ -46,7 +46,7 @@ clean:
 .venv/runtime: pyproject.toml requirements/runtime.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements/runtime.txt -e .
+	$(BIN)/pip install -q --no-deps -r requirements/runtime.txt -e .
 	@touch $@
 
 .venv/dev: .venv/runtime requirements/dev.txt

@@ -194,3 +194,6 @@ def test_pci_and_mdev_never_share_a_name(rig):
     mdev = rig.node.create_mdev(HOST_B, "nvidia-1150", vgpu_id(HOST_B, 0))
     eventually(lambda: rig.kubelet.healthy(f"{L40S_4Q}_MDEV"), {mdev})
     assert rig.kubelet.healthy(L40S_4Q) == {vf}
+    rig.kubelet.admit("vm", {f"{L40S_4Q}_MDEV": 1})
+    eventually(lambda: rig.device(mdev).holder)
+    assert not rig.device(mdev).kept_name

@@ -59,6 +59,10 @@ def no_kubelet(rig, nvml):
     rig.kubelet.stop()
 
 
+def blank_type_name(rig, nvml):
+    write(rig.node.directory(HOST_A) / "mdev_supported_types/nvidia-230/name", b"")
+
+
 def mig_without_instances(rig, nvml):
     rig.node.plug(card(HOST_A, driver=NVIDIA))
     nvml.set(HOST_A, "mig", 1)
@@ -83,6 +87,7 @@ CASES = [
     ("nvidia-device-nodes", vgpu_host(lambda _, nvml: nvml.set(HOST_A, "handle", 4)), "no permission", "/dev/nvidia"),
     ("no-handle", vgpu_host(lambda _, nvml: nvml.set(HOST_A, "handle", 999)), "Unknown Error", "gpu-reset"),
     ("mig-no-instances", mig_without_instances, "no GPU instance", "-mig 0"),
+    ("unreadable", vgpu_host(blank_type_name), "nvidia-230/name: it is empty", "dmesg"),
     ("hex-name", plug(card(GPU_A, "3182")), "nvidia.com/3182", "update-pciids"),
     ("pci-domain", plug(card("3f8f31a:01:00.0")), "3f8f31a:01:00.0", "cordon"),
     ("kubelet", no_kubelet, "kubelet.sock", "systemctl restart kubelet"),

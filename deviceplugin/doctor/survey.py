@@ -20,7 +20,7 @@ from deviceplugin.report.status import Status, describe
 from deviceplugin.state.store import peek
 
 _LOOK_AGAIN = 0.25
-_MAX_LOOKS = 20
+_MAX_LOOKS = 60  # longer than any doubt lasts
 
 
 class Survey(NamedTuple):

@@ -83,8 +83,9 @@ class Snapshot(Struct, frozen=True):
     @property
     def in_doubt(self) -> bool:
         """Something looks wrong, and only time will tell: look again soon."""
-        return any(
-            (function.trouble is not None and not function.trouble.lasting)
-            or (function.vitals.silent_since is not None and not function.vitals.off_bus)
-            for function in self.functions.values()
+        functions = self.functions.values()
+        troubles = [one.trouble for one in functions if one.trouble]
+        troubles += [one.trouble for one in self.mdevs.values() if one.trouble]
+        return any(not trouble.lasting for trouble in (*troubles, *self.unidentified.values())) or any(
+            function.vitals.silent_since is not None and not function.vitals.off_bus for function in functions
         )

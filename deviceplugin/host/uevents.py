@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ _log = logging.getLogger(__name__)
 
 _SUBSYSTEMS = ("pci", "mdev", "vfio", "vfio-dev", "egm")
 _BATCH = 256
+_FIRST_RETRY, _MAX_RETRY = 1.0, 60.0
 
 
 class Uevent(NamedTuple):
@@ -29,10 +31,11 @@ class Uevents:
     def __init__(self, on_event: Callable[[Uevent | None], None]) -> None:
         self._on_event = on_event
         self._monitor: Any = None
+        self._retry_at = self._back_off = 0.0
         self.coverage = Coverage("uevents", "idle")
 
     def maintain(self) -> None:
-        if self._monitor is not None:
+        if self._monitor is not None or time.monotonic() < self._retry_at:
             return
         try:
             import pyudev
@@ -46,7 +49,7 @@ class Uevents:
         except (ImportError, OSError) as error:
             self._report_down(error)
         else:
-            self._monitor = monitor
+            self._monitor, self._back_off = monitor, 0.0
             self.coverage = Coverage("uevents", "working")
 
     def _drain(self) -> None:
@@ -72,5 +75,8 @@ class Uevents:
             self._on_event(None)
 
     def _report_down(self, error: Exception) -> None:
+        # Looking for a libudev that is not there starts several programs.
+        self._back_off = min(max(2 * self._back_off, _FIRST_RETRY), _MAX_RETRY)
+        self._retry_at = time.monotonic() + self._back_off
         detail = f"no kernel events ({cause(error)}); changes are seen by the periodic check"
         self.coverage = Coverage("uevents", "reduced", detail)

@@ -171,7 +171,7 @@ class Engine:
             findings=tuple(found),
             since=was.since if was and was.healthy == healthy else time.time(),
             holder=_holder(claims[0]) if claims else None,
-            kept_name=bool(claims) and slot != self._naming.todays_slot(device),
+            kept_name=bool(claims) and not self._naming.is_todays(device, slot),
             withdraw_when_free=deferred,
         )
         return was if was and offer == was else offer

@@ -21,6 +21,10 @@ class Naming:
             cached = self._cache[device.id] = device, ((resource, device.id) if resource else None)
         return cached[1]
 
+    def is_todays(self, device: Device, slot: Slot) -> bool:
+        today = self.todays_slot(device)
+        return today is not None and (slot == today or slot == (_set_apart(today[0], device), device.id))
+
     def slots(self, devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]]) -> dict[str, Slot]:
         """A held device keeps the slot it was given out under. Under another it would look free."""
         for device_id in self._cache.keys() - devices.keys():
@@ -41,8 +45,11 @@ class Naming:
             members = [device_id for device_id, slot in slots.items() if slot[0] == name]
             pinned = [devices[device_id].kind is mdev for device_id in members if device_id in held]
             owners[name] = pinned[0] if pinned else self._is_mdev.get(name, True)
-            renamed = with_suffix(name, "_PCI" if owners[name] else "_MDEV")
             for device_id in members:
                 if (devices[device_id].kind is mdev) != owners[name] and device_id not in held:
-                    slots[device_id] = renamed, device_id
+                    slots[device_id] = _set_apart(name, devices[device_id]), device_id
         self._is_mdev = owners
+
+
+def _set_apart(resource: str, device: Device) -> str:
+    return with_suffix(resource, "_MDEV" if device.kind is Kind.MDEV else "_PCI")

@@ -16,7 +16,7 @@ from deviceplugin.sim.node import FakeNode
 _T4, _MDEV, _SRIOV = "nvidia.com/TU104GL_TESLA_T4", "nvidia.com/GRID_T4-2Q", "nvidia.com/NVIDIA_L40S-4Q"
 _GPU, _VGPU_HOST = "0000:3b:00.0", "0000:86:00.0"
 _STEP_TIMEOUT = 10.0
-_READING_TIME = 0.5
+_READING_TIME = 0.3
 
 
 class _Story:
