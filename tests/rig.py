@@ -210,5 +210,8 @@ class Rig:
         self.kubelet.stop()
         logs = [daemon.log_path.read_text() for daemon in self.daemons]
         print(*(log[-6000:] for log in logs), sep="\n")
-        assert self.tracebacks_expected or not any("Traceback" in log for log in logs)
-        assert self.errors_expected or not any('"level": "error"' in log for log in logs)
+        lines = [line for log in logs for line in log.splitlines()]
+        crashes = [line for line in lines if "Traceback" in line]
+        errors = [line for line in lines if '"level": "error"' in line]
+        assert self.tracebacks_expected or not crashes, crashes[0]
+        assert self.errors_expected or not errors, errors[0]

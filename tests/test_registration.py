@@ -111,6 +111,14 @@ def test_sigterm_exits_cleanly_with_no_farewell_list(mixed):
     assert (plugin.lists, len(plugin.devices)) == (1, 2)
 
 
+def test_sigterm_in_the_middle_of_registering_is_as_clean(mixed):
+    for _ in range(10):
+        daemon = mixed.start()
+        mixed.kubelet.restart()
+        assert daemon.stop() == 0
+        assert our_sockets(mixed) == [] and not daemon.logs(level="error")
+
+
 def test_a_second_instance_waits_for_the_first_even_with_its_own_state(mixed):
     first = mixed.start()
     second = mixed.spawn(f"--state-dir={mixed.directory}/other")

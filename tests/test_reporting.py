@@ -25,11 +25,10 @@ def test_a_failed_gpu_with_32_vgpus_is_one_node_event_and_one_on_its_pod(rig, ap
     eventually(lambda: rig.device(held.ids[0]).holder.pod)
     eventually(lambda: api.condition()["reason"], "DevicesHealthy")
     faults.raise_xid(rig.node, HOST_A, 119, "\x1b[2J")
-    eventually(lambda: api.events("Pod"))
+    eventually(lambda: api.events("Pod") and api.events("Node") and api.condition()["status"] == "False")
     (on_node,), (on_pod,) = api.events("Node"), api.events("Pod")
     assert on_node["message"].startswith(f"32 devices of GPU {HOST_A}") and on_node["message"].isprintable()
     assert (on_pod["type"], on_pod["involvedObject"]["uid"]) == ("Warning", held.uid)
-    assert api.condition()["status"] == "False"
     rig.ask("clear", HOST_A)
     eventually(lambda: [event["reason"] for event in api.events("Node")], ["GPUUnhealthy", "GPUHealthy"])
     faults.raise_xid(rig.node, HOST_A, 119, "\x1b[2J")

@@ -74,6 +74,7 @@ def _boot_display(survey: Survey) -> Iterator[Result]:
 
 def _vgpu_manager(survey: Survey) -> Iterator[Result]:
     if not any(f.mdev_capable or f.vgpu_type is not None for f in survey.snapshot.functions.values()):
+        yield Result("vgpu-manager", "ok", "not needed: no GPU here can host vGPUs")
         return
     proc = survey.settings.paths.proc
     running = {_text(proc / pid / "comm") for pid in sysfs.names(proc) if pid.isdigit()}
@@ -89,7 +90,10 @@ def _nvml(survey: Survey) -> Iterator[Result]:
     excluded = {found.subject for found in survey.status.not_offered if found.reason == reasons.EXCLUDED}
     gpus = [f.address for f in survey.snapshot.functions.values() if f.is_gpu and f.driver == NVIDIA_DRIVER]
     nvml = _source(survey, "nvml")
-    if not set(gpus) - excluded or nvml.state == "working":
+    if not set(gpus) - excluded:
+        yield Result("nvml", "ok", "not needed: no GPU that the plugin manages is on NVIDIA's driver")
+        return
+    if nvml.state == "working":
         return
     control = survey.settings.paths.root / "dev/nvidiactl"
     denied = "/dev/nvidia" in nvml.detail

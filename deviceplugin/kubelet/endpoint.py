@@ -90,7 +90,8 @@ class Endpoint:
         rpc.add_DevicePluginServicer_to_server(servicer, server)
         try:
             server.add_insecure_port(f"unix:{path}")
-            await server.start()  # first, because the kubelet dials back within Register
+            # First, because the kubelet dials back within Register. Cancelling a start crashes gRPC's task.
+            await asyncio.shield(server.start())
             registration = asyncio.create_task(self._register(path.name))
             try:
                 return await self._supervise(servicer, registration, path, kubelet)
