@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -10,6 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import card, vgpu_id
 from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4, T4_1Q, Rig, eventually
+
+pytestmark = pytest.mark.timeout(900)
 
 TWIN = "0000:19:00.0"  # in GPU_A's IOMMU group
 GPUS, HOSTS = (GPU_A, TWIN, GPU_B), (HOST_A, HOST_B)
