@@ -147,3 +147,14 @@ def test_none_starts_while_one_is_stuck(live):
         eventually(lambda: live.source("repair").state, "reduced")
         assert not daemon.logs("repairing")
     live.expect(T4, 2, 2)
+
+
+def test_it_stops_saying_stuck_when_the_helper_ends_though_no_repair_is_left_to_do(live):
+    live.start(config=REPAIR)
+    with (live.state_dir / "repair.lock").open("w") as inherited:
+        fcntl.flock(inherited, fcntl.LOCK_EX)
+        returns_without_driver(live)
+        eventually(lambda: live.source("repair").state, "reduced")
+        live.node.bind(GPU_A, "vfio-pci")
+        live.expect(T4, 2, 2)
+    eventually(lambda: live.source("repair").state, "working")

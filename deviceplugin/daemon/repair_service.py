@@ -54,6 +54,7 @@ class RepairService:
         engine, boot = self._engine, self._engine.state.boot
         remember_offered(boot, engine.snapshot, engine.snapshot.functions.keys() & engine.inventory.offers.keys())
         self.due_in = None
+        self._blocked = self._blocked and self.slot.locked_elsewhere()
         if engine.config.repair == "off" or self._running:
             return
         for gpu in sorted({first_function(address) for address in boot.offered}):
