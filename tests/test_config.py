@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from resource import RLIMIT_NOFILE, prlimit
 
 import jsonschema
 import pytest
@@ -170,6 +171,21 @@ def test_a_bad_or_missing_file_leaves_the_last_good_one_in_force_across_a_restar
     assert "No such file" in mixed.source("config").detail
     mixed.configure("")
     mixed.expect(L40S_4Q, 2, 2)
+    assert mixed.source("config").state == "working"
+
+
+def test_a_file_that_could_not_be_read_is_read_again_though_it_has_not_changed(mixed):
+    mixed.errors_expected = mixed.tracebacks_expected = True
+    daemon = mixed.start(config="")
+    limits = prlimit(daemon.pid, RLIMIT_NOFILE)
+    prlimit(daemon.pid, RLIMIT_NOFILE, (3, limits[1]))
+    mixed.configure("exclude: {vgpuType: '*'}")
+    failed = len(daemon.logs("a check failed"))
+    eventually(lambda: len(daemon.logs("a check failed")) >= failed + 3)
+    assert mixed.kubelet.counts(T4_2Q) == (4, 4)
+    prlimit(daemon.pid, RLIMIT_NOFILE, limits)
+    mixed.expect(T4_2Q, 0, 0)
+    mixed.expect(T4, 2, 2)
     assert mixed.source("config").state == "working"
 
 

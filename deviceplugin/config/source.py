@@ -22,6 +22,7 @@ class ConfigSource:
         self._path = settings.config_file
         self._loaded = self._seen = files.identity(self._path) if self._path else None
         self._seen_at = 0.0
+        self._unread = False
         self.config = settings.apply_to(Config())
         self.good_text: str | None = None
         self.problem: str | None = None
@@ -48,7 +49,7 @@ class ConfigSource:
         file, now = files.identity(self._path), time.monotonic()
         if file != self._seen:
             self._seen, self._seen_at = file, now
-        elif self.settling and now - self._seen_at >= _SETTLE:
+        elif (self.settling or self._unread) and now - self._seen_at >= _SETTLE:
             self._loaded, before = file, self.config
             self._load()
             if self.config != before:
@@ -61,8 +62,10 @@ class ConfigSource:
 
         try:
             self._adopt(read_text(self._path))
-            self.problem = None
+            self.problem, self._unread = None, False
         except ConfigError as error:
+            # A mode can be corrected, or descriptors freed, with no change to the file.
+            self._unread = self._loaded is not None and isinstance(error.__cause__, OSError)
             self.problem = f"{self._path}: {error}"
 
     def _adopt(self, text: str) -> None:
