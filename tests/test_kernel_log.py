@@ -109,7 +109,9 @@ def action_returns_to_none(rig):
 
 def operator_clears(rig):
     assert "deviceplugin clear 0000:86:00.0" in rig.cli("clear", VGPU_A).stderr
+    assert not rig.daemon.logs("cleared by the operator")
     assert rig.cli("clear", "86:00.0").stdout == f"cleared {HOST_A}: recovery-action, xid-fatal\n"
+    assert rig.daemon.logs("cleared by the operator", device=HOST_A, cleared="recovery-action,xid-fatal")
 
 
 @pytest.mark.parametrize("evidence", [reboot, replug, replug_unseen, action_returns_to_none, operator_clears])

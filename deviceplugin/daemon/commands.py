@@ -62,8 +62,8 @@ def clear(engine: Engine, typed: str) -> str:
     ledger, subjects = engine.ledger, {subject, *(offer.device.id for offer in covered)}
     narrowed = {f.reason for offer in covered for f in offer.findings if f.reason == reasons.LINK_NARROWED}
     cleared = sorted(narrowed.union(*map(ledger.clear, subjects)))
-    _log.info("cleared by the operator", extra=fields(device=subject))
     if cleared:
+        _log.info("cleared by the operator", extra=fields(device=subject, cleared=",".join(cleared)))
         return f"cleared {subject}: {', '.join(cleared)}"
     on_gpu = {fault.subject for fault in ledger.boot.faults} & {offer.device.gpu for offer in covered}
     if on_gpu:
@@ -71,6 +71,7 @@ def clear(engine: Engine, typed: str) -> str:
     claims = engine.held.get(subject, [])
     if stale := [claim[:2] for claim in claims if claim.source != "pod-resources"]:
         engine.claims.release(stale)
+        _log.info("cleared by the operator", extra=fields(device=subject, cleared="claim"))
         return f"cleared {subject}: it no longer counts as held, and takes today's name and ID"
     holder = "; pod-resources says that a pod holds it" if claims else ""
     return f"nothing is latched on {subject}{holder}"
