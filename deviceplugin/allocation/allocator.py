@@ -9,11 +9,9 @@ from deviceplugin.discovery.names import variable
 from deviceplugin.health import checks
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.inventory.engine import Engine
-from deviceplugin.kubelet.claims import Claim
+from deviceplugin.kubelet.claims import ADMISSION_TAKES, Claim
 from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
 from deviceplugin.model import Finding, Kind, Offer
-
-_ADMISSION_TAKES = 2.0
 
 
 class Allocator:
@@ -70,7 +68,7 @@ class Allocator:
         """
         claims, resources = self._engine.claims, self._engine.inventory.resources
         self._refresh_claims()
-        unsure = time.monotonic() - self._changed_lists_at < _ADMISSION_TAKES
+        unsure = time.monotonic() - self._changed_lists_at < ADMISSION_TAKES
         recent = [
             (allocation.at, slot)
             for slot, allocation in claims.allocations.items()

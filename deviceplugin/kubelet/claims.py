@@ -15,7 +15,7 @@ Pod = tuple[str, str]  # namespace and name
 
 # An Allocate that never reaches the checkpoint belonged to a pod that failed admission.
 _ALLOCATION_LASTS = 30.0
-_ADMISSION_TAKES = 2.0
+ADMISSION_TAKES = 2.0
 
 
 class Claim(NamedTuple):
@@ -119,7 +119,7 @@ class Claims:
             stale = {entry.key for entry in known if (entry.resource, entry.device_id) not in answer}
             self._released.update(stale & keys)
             for slot, allocation in list(self.allocations.items()):
-                if asked - allocation.at > _ADMISSION_TAKES:
+                if asked - allocation.at > ADMISSION_TAKES:
                     del self.allocations[slot]
         for slot in answer:
             # A mistaken release, by `clear` or by a partial answer, must not outlast the pod's listing.
