@@ -75,6 +75,23 @@ def test_ids_are_addresses_and_uuids_and_unknown_numa_is_omitted(rig):
     assert not listed[GPU_B].HasField("topology")
 
 
+def test_a_numa_node_that_an_operator_corrects_reaches_the_kubelet(rig):
+    rig.node.plug(card(GPU_A, numa=-1), card(GPU_B, numa=0))
+    (vgpu,) = presets.t4_host(rig.node, HOST_A, 1, numa=0)
+    rig.start()
+    for address, node in ((GPU_A, "1"), (GPU_B, "-1"), (HOST_A, "1")):
+        write(rig.node.directory(address) / "numa_node", node)
+
+    def topology():
+        listed = rig.kubelet.plugins[T4].devices | rig.kubelet.plugins[T4_1Q].devices
+        return {key: [node.ID for node in device.topology.nodes] for key, device in listed.items()}
+
+    eventually(topology, {GPU_A: [1], GPU_B: [], vgpu: [1]})
+    (rig.node.directory(GPU_A) / "numa_node").unlink()
+    rig.daemon.more_checks(10)
+    assert topology()[GPU_A] == [1]
+
+
 def test_other_vendors_and_container_gpus_are_left_alone_and_rebinding_is_followed(rig):
     intel = Part("0000:00:02.0", "3e92", "030000", "8086", driver=NVIDIA, mdev_types={"i915-GVTg": "GVTg"})
     rig.node.plug(intel, Part("0000:00:03.0", "1572", "020000", "8086"), card(GPU_A, driver=NVIDIA))

@@ -99,10 +99,11 @@ class Discovery:
     def _on_mdev_bus(self, snapshot: Snapshot) -> dict[str, Device]:
         found = {}
         for uuid, mdev in snapshot.mdevs.items():
-            known = self._devices.get(uuid)
-            if known and known.pci_id and self._snapshot.mdevs.get(uuid) is mdev:
+            known, parent = self._devices.get(uuid), snapshot.functions.get(mdev.parent)
+            moved = known and parent and known.numa != parent.numa
+            if known and known.pci_id and not moved and self._snapshot.mdevs.get(uuid) is mdev:
                 found[uuid] = known
-            elif mdev.type_name and (parent := snapshot.functions.get(mdev.parent)):
+            elif mdev.type_name and parent:
                 gpu = snapshot.functions.get(parent.physfn or "", parent)
                 found[uuid] = _as_mdev(mdev, mdev.type_name, parent, gpu)
         return found

@@ -50,9 +50,11 @@ class Attributes:
         except OSError:
             return ""
 
-    def optional_number(self, name: str) -> int | None:
-        """None for a negative number too, which is how the kernel says unknown."""
+    def optional_number(self, name: str, if_unread: int | None = None) -> int | None:
+        """None for a negative number, which is how the kernel says unknown."""
         content = self.optional_text(name).encode()
+        if not content:
+            return if_unread
         return int(content) if _NUMBER.fullmatch(content) else None
 
     def _garbled(self, name: str, content: bytes) -> OSError:

@@ -15,8 +15,8 @@ from deviceplugin.host.vgpu_types import parse_creatable
 
 _NVIDIA = "10de"
 _BRIDGE_CLASSES = ("0600", "0604")
-# Link width and error counters only ever warn, and they are most of a GPU's reads.
-_LINK_EVERY = 5
+# Link width, error counters and the NUMA node never withdraw a device, and they are most of its reads.
+_DETAILS_EVERY = 5
 
 # Whether a device must be read again, given its ID and its group.
 IsStale = Callable[[str, str | None], bool]
@@ -49,6 +49,10 @@ class PciScanner:
         if full:
             self._learn_from_free_vfs()
             self._full_scans += 1
+
+    @property
+    def _details_due(self) -> bool:
+        return self._full_scans % _DETAILS_EVERY == 0
 
     def _attributes(self, address: str, physfn: str | None = None) -> Attributes:
         return Attributes(self._guard, f"{self._devices}/{address}", physfn or address)
@@ -107,10 +111,15 @@ class PciScanner:
         if full or doubtful or function.physfn or function.driver != known.driver:
             try:
                 function = self._read_vf(function) if function.physfn else self._read_vitals(function)
-                function = replace(function, trouble=None)
+                numa = self._read_numa(function) if full and self._details_due else function.numa
+                function = replace(function, numa=numa, trouble=None)
             except OSError as error:
                 function = replace(function, trouble=trouble_from(error, known.trouble, self._clock()))
         return known if function == known else function
+
+    def _read_numa(self, function: Function) -> int | None:
+        """An operator can write it, to correct the firmware. That raises no event."""
+        return self._attributes(function.address, function.physfn).optional_number("numa_node", function.numa)
 
     def _read_vitals(self, function: Function) -> Function:
         answers = function.vitals.silent_since is None
@@ -125,7 +134,7 @@ class PciScanner:
             # It has never answered, so there is no Healthy to protect: a restart must not offer it.
             found = replace(found, silent_since=now - vitals.OFF_BUS_AFTER - 1, off_bus=True)
         self._probed[function.address] = now
-        link_due = found.link_width is None or self._full_scans % _LINK_EVERY == 0
+        link_due = found.link_width is None or self._details_due
         if link_due and found.silent_since is None and sysfs.is_vfio_driver(function.driver):
             port = function.bridges[-1] if function.bridges else ""
             port_files = Attributes(self._guard, f"{self._devices}/{port}") if is_address(port) else None

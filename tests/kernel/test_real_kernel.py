@@ -223,6 +223,13 @@ def test_off_the_bus_and_back(rig):
     rig.expect(T4, 2, 2)
 
 
+def test_a_numa_node_written_by_hand_is_followed(rig):
+    switch_to(rig, PERIODIC)
+    for node, listed in ((0, [0]), (-1, [])):
+        (guest.PCI / ALONE / "numa_node").write_text(str(node))
+        eventually(lambda: [numa.ID for numa in rig.kubelet.plugins[T4].devices[ALONE].topology.nodes], listed)
+
+
 def test_removal_while_a_vm_holds_the_device(rig):
     switch_to(rig, PERIODIC)
     removal = threading.Thread(target=guest.remove, args=[ALONE])
