@@ -29,7 +29,9 @@ test-kernel: .venv/dev
 kind:
 	hack/kind/up
 
+# Compiled first, as in the image: with PYTHONDONTWRITEBYTECODE set, each start would compile.
 bench: .venv/dev
+	$(BIN)/python -m compileall -q deviceplugin
 	$(BIN)/python -m hack.bench $(ARGS)
 
 soak: .venv/dev
