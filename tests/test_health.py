@@ -141,6 +141,13 @@ def test_a_vgpu_is_unhealthy_when_its_gpu_is_unbinding(mixed):
     assert mixed.reasons(vgpu_id(HOST_A, 0)) == ["unbound"]
 
 
+def test_a_vgpu_whose_own_unbind_waits_for_its_vm_is_unhealthy(mixed):
+    mixed.start()
+    mixed.node.begin_mdev_unbind(mixed.node.directory(vgpu_id(HOST_A, 0)))
+    mixed.expect(T4_2Q, 4, 3)
+    assert mixed.reasons(vgpu_id(HOST_A, 0)) == ["unbound"]
+
+
 def test_a_lost_device_is_forgotten_unless_the_checkpoint_says_a_pod_may_hold_it(operator_rig):
     rig = operator_rig
     presets.mixed(rig.node)

@@ -16,6 +16,7 @@ from deviceplugin.host.snapshot import Mdev
 class MdevScanner:
     def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float], pci: PciScanner) -> None:
         self._devices = str(paths.mdev_devices)
+        self._drivers = str(paths.mdev_drivers)
         self._parents = str(paths.pci_devices)
         self._guard = guard
         self._clock = clock
@@ -29,18 +30,21 @@ class MdevScanner:
             del self.mdevs[uuid]
         self.foreign = set()
         type_names: dict[str, str] = {}
+        bound = self._bound_by_driver() if full else {}
         for uuid, inode in listing.items():
             known = self.mdevs.get(uuid)
             if known is None or known.inode != inode or known.type_name is None:
                 self._meet(uuid, inode, known, type_names)
-            elif not known.driver or is_stale(uuid, known.group) or (full and self._may_have_changed(known)):
+            elif (
+                not known.driver
+                or is_stale(uuid, known.group)
+                or (full and (known.mig_instance is not None or uuid not in bound.get(known.driver, ())))
+            ):
                 self._refresh(known)
 
-    def _may_have_changed(self, known: Mdev) -> bool:
-        """Its group lasts as long as its node does, but an unbind that a VM blocks shows only here."""
-        return known.mig_instance is not None or not os.access(
-            f"{self._devices}/{known.uuid}/driver", os.F_OK, follow_symlinks=False
-        )
+    def _bound_by_driver(self) -> dict[str, set[str]]:
+        """An unbind that a VM blocks shows only in the driver links. One listing spares a look at each."""
+        return {driver: sysfs.name_set(f"{self._drivers}/{driver}") for driver in sysfs.names(self._drivers)}
 
     def _meet(self, uuid: str, inode: int, known: Mdev | None, type_names: dict[str, str]) -> None:
         directory = f"{self._devices}/{uuid}"

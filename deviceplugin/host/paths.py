@@ -12,6 +12,7 @@ class HostPaths:
         self.pci_devices = self.sys / "bus/pci/devices"
         self.pci_drivers = self.sys / "bus/pci/drivers"
         self.mdev_devices = self.sys / "bus/mdev/devices"
+        self.mdev_drivers = self.sys / "bus/mdev/drivers"
         self.iommu_groups = self.sys / "kernel/iommu_groups"
         self.egm = self.sys / "class/egm"
         self.vfio = self.dev / "vfio"

@@ -16,11 +16,15 @@ def link_name(path: str) -> str | None:
         return None
 
 
-def names(directory: str | os.PathLike[str]) -> list[str]:
+def name_set(directory: str | os.PathLike[str]) -> set[str]:
     try:
-        return sorted(filter(str.isascii, os.listdir(directory)))
+        return set(filter(str.isascii, os.listdir(directory)))
     except OSError:
-        return []
+        return set()
+
+
+def names(directory: str | os.PathLike[str]) -> list[str]:
+    return sorted(name_set(directory))
 
 
 def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:

@@ -14,6 +14,7 @@ from deviceplugin.sim.hardware import NVIDIA, PRODUCTS, Part, SimError
 from deviceplugin.sim.tree import Tree, link, write
 
 _TYPES_HEADER = "ID    : vGPU Name"
+_MDEV_DRIVER = "nvidia-vgpu-vfio"
 AER_TOTALS = {"correctable": "TOTAL_ERR_COR", "nonfatal": "TOTAL_ERR_NONFATAL", "fatal": "TOTAL_ERR_FATAL"}
 
 
@@ -194,8 +195,8 @@ class FakeNode:
         directory = self.directory(parent) / mdev
         link(directory / "mdev_type", directory.parent / "mdev_supported_types" / type_id)
         link(self.paths.mdev_devices / mdev, directory)
-        (self.paths.sys / "bus/mdev/drivers/nvidia-vgpu-vfio").mkdir(parents=True, exist_ok=True)
-        link(directory / "driver", self.paths.sys / "bus/mdev/drivers/nvidia-vgpu-vfio")
+        link(self.paths.mdev_drivers / _MDEV_DRIVER / mdev, directory)
+        link(directory / "driver", self.paths.mdev_drivers / _MDEV_DRIVER)
         if instance is not None:
             write(directory / "nvidia/gpu_instance_id", str(instance))
         self.tree.join_group(directory)
@@ -207,9 +208,15 @@ class FakeNode:
             raise SimError(f"the node has no mdev {mdev}")
         directory = self.directory(mdev)
         self.tree.unlist(self.paths.mdev_devices / mdev)
+        self.begin_mdev_unbind(directory)
         self.tree.detach_vfio(directory)
         self.tree.leave_group(directory)
         shutil.rmtree(directory)
+
+    def begin_mdev_unbind(self, directory: Path) -> None:
+        """As far as the kernel gets while a VM holds the mdev."""
+        (self.paths.mdev_drivers / _MDEV_DRIVER / directory.name).unlink(missing_ok=True)
+        (directory / "driver").unlink(missing_ok=True)
 
     def set_vgpu_type(self, vf: str, type_id: int, instance: int | None = None) -> None:
         """As writing to a VF's nvidia/current_vgpu_type; 0 deletes its vGPU."""

@@ -89,7 +89,8 @@ def test_the_simulator_reads_as_the_real_kernel_does(rig):
             bus = "pci" if key in snapshot.functions else "mdev"
             cdevs = len(list(root.glob(f"sys/bus/{bus}/devices/{key}/vfio-dev/vfio*")))
             facts[key] = plain, mates, record.group in snapshot.vfio_nodes, cdevs
-        return facts, len(snapshot.vfio_nodes), snapshot.has_mdev_bus
+        bound = [path.relative_to(root) for path in root.glob(f"sys/bus/mdev/drivers/*/{MDEV}")]
+        return facts, bound, len(snapshot.vfio_nodes), snapshot.has_mdev_bus
 
     steps = [
         (lambda: guest.create_mdev(MDEV), lambda: node.create_mdev(VGPU_HOST, "GRID T4-1Q", MDEV)),
@@ -228,6 +229,18 @@ def test_a_numa_node_written_by_hand_is_followed(rig):
     for node, listed in ((0, [0]), (-1, [])):
         (guest.PCI / ALONE / "numa_node").write_text(str(node))
         eventually(lambda: [numa.ID for numa in rig.kubelet.plugins[T4].devices[ALONE].topology.nodes], listed)
+
+
+def test_an_mdev_unbind_that_waits_for_a_vm_is_seen(rig):
+    switch_to(rig, PERIODIC)
+    guest.create_mdev(MDEV)
+    eventually(lambda: rig.kubelet.healthy(T4_1Q), {MDEV})
+    unbind = threading.Thread(target=Path(f"/sys/bus/mdev/devices/{MDEV}/driver/unbind").write_text, args=[MDEV])
+    with guest.vm_holding(MDEV, nodes_for(rig, T4_1Q, MDEV)):
+        unbind.start()
+        rig.expect_reasons(MDEV, "unbound")
+        assert unbind.is_alive()
+    unbind.join()
 
 
 def test_removal_while_a_vm_holds_the_device(rig):
