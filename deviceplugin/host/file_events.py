@@ -3,16 +3,21 @@
 import asyncio
 import contextlib
 import os
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from watchdog import events
 from watchdog.observers import Observer
-from watchdog.observers.api import BaseObserver, ObservedWatch
+from watchdog.observers.api import BaseObserver, EventEmitter, ObservedWatch
 
 from deviceplugin.model import Coverage
 from deviceplugin.text import cause
+
+if sys.platform == "linux":
+    from watchdog.observers import inotify_c
 
 # Without a filter, each write to /dev/null would be an event.
 _ENTRIES: list[type[events.FileSystemEvent]] = [
@@ -23,6 +28,47 @@ _ENTRIES: list[type[events.FileSystemEvent]] = [
     events.DirDeletedEvent,
     events.DirMovedEvent,
 ]
+
+
+class _FlagEmitter(EventEmitter):
+    """Makes one event of all that arrive meanwhile. watchdog's own emitter queues each, without bound."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._flag = threading.Event()
+        self._inotify = inotify_c.InotifyFD.get_instance()
+        self._callbacks: list[tuple[inotify_c.WatchDescriptor, inotify_c.CallbackId]] = []
+        bits = inotify_c.InotifyConstants
+        self._mask = bits.IN_CREATE | bits.IN_DELETE | bits.IN_MOVE | bits.IN_DELETE_SELF
+        if events.FileModifiedEvent in (self.watch.event_filter or ()):
+            self._mask |= bits.IN_MODIFY | bits.IN_ATTRIB
+
+    def on_thread_start(self) -> None:
+        path, key = os.fsencode(self.watch.resolved_path), inotify_c.CallbackId(id(self))
+        self._callbacks = [(self._inotify.add_callback(path, inotify_c.Mask(self._mask), self, key), key)]
+
+    def on_thread_stop(self) -> None:
+        callbacks, self._callbacks = self._callbacks, []
+        self._flag.set()
+        self._inotify.remove_callbacks(callbacks)
+
+    def queue_events(self, timeout: float) -> None:
+        self._flag.wait()
+        self._flag.clear()
+        self.queue_event(events.DirCreatedEvent(self.watch.resolved_path))
+
+    def on_event(self, event: "inotify_c.InotifyEvent") -> None:
+        if event.mask & self._mask and not self._flag.is_set():
+            self._flag.set()
+
+    def on_events_lost(self) -> None:
+        self._flag.set()
+
+    def on_queue_overflow(self) -> None:
+        """`on_events_lost` follows."""
+
+    def on_watch_deleted(self, wd: int) -> None:
+        self.stop()
 
 
 class _Active(NamedTuple):
@@ -78,7 +124,7 @@ class FileEvents:
         if self._observer is None or not self._observer.is_alive():
             for target in self._targets:
                 self._release(target)
-            self._observer = Observer()
+            self._observer = BaseObserver(_FlagEmitter) if sys.platform == "linux" else Observer()
             self._observer.start()
         return self._observer
 
