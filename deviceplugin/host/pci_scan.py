@@ -45,7 +45,7 @@ class PciScanner:
             if known is None or known.inode != inode or not known.pci_id:
                 self._meet(address, inode, known)
             elif full or not known.physfn or not known.driver or is_stale(address, known.group):
-                self.functions[address] = self._refresh(known, full)
+                self.functions[address] = self._refresh(known, full, numa_due=full and self._details_due)
         if full:
             self._learn_from_free_vfs()
             self._full_scans += 1
@@ -104,14 +104,14 @@ class PciScanner:
         mdev_capable = not passthrough and os.access(f"{directory}/mdev_supported_types", os.F_OK)
         return replace(function, driver=driver, group=group, blockers=blockers, mdev_capable=mdev_capable)
 
-    def _refresh(self, known: Function, full: bool) -> Function:
+    def _refresh(self, known: Function, full: bool, numa_due: bool = False) -> Function:
         """Equal records stay the same object, which lets later stages skip them cheaply."""
         function = self._bindings(known)
         doubtful = known.trouble is not None or known.vitals.silent_since is not None
         if full or doubtful or function.physfn or function.driver != known.driver:
             try:
                 function = self._read_vf(function) if function.physfn else self._read_vitals(function)
-                numa = self._read_numa(function) if full and self._details_due else function.numa
+                numa = self._read_numa(function) if numa_due else function.numa
                 function = replace(function, numa=numa, trouble=None)
             except OSError as error:
                 function = replace(function, trouble=trouble_from(error, known.trouble, self._clock()))
