@@ -84,8 +84,8 @@ class Snapshot(Struct, frozen=True):
     def in_doubt(self) -> bool:
         """Something looks wrong, and only time will tell: look again soon."""
         functions = self.functions.values()
-        troubles = [one.trouble for one in functions if one.trouble]
+        troubles = list(self.unidentified.values())
+        troubles += [one.trouble for one in functions if one.trouble]
         troubles += [one.trouble for one in self.mdevs.values() if one.trouble]
-        return any(not trouble.lasting for trouble in (*troubles, *self.unidentified.values())) or any(
-            function.vitals.silent_since is not None and not function.vitals.off_bus for function in functions
-        )
+        newly_silent = any(one.vitals.silent_since is not None and not one.vitals.off_bus for one in functions)
+        return newly_silent or not all(trouble.lasting for trouble in troubles)
