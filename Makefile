@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint generate test-manifests test-cluster test-kernel kind bench soak clean
+.PHONY: demo test lint generate test-manifests test-cluster test-kernel kind bench soak clean bytecode
 
 demo: .venv/runtime
 	$(BIN)/deviceplugin demo
@@ -21,17 +21,14 @@ test-manifests: .venv/dev
 test-cluster: .venv/dev
 	hack/lab/cluster/run $(BIN)/pytest -p no:cacheprovider -v -x --timeout 400 tests/cluster
 
-test-kernel: .venv/dev
-	$(BIN)/python -m compileall -q deviceplugin
+test-kernel: bytecode
 	hack/lab/kernel/run env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=120 \
 		$(BIN)/pytest -c /dev/null -p no:cacheprovider --rootdir . --confcutdir tests/kernel -v --color no tests/kernel
 
 kind:
 	hack/kind/up
 
-# Compiled first, as in the image: with PYTHONDONTWRITEBYTECODE set, each start would compile.
-bench: .venv/dev
-	$(BIN)/python -m compileall -q deviceplugin
+bench: bytecode
 	$(BIN)/python -m hack.bench $(ARGS)
 
 soak: .venv/dev
@@ -44,6 +41,10 @@ generate: .venv/dev
 
 clean:
 	rm -rf .venv build dist *.egg-info
+
+# As in the image. On the guest's read-only disk, or with PYTHONDONTWRITEBYTECODE set, each start would compile.
+bytecode: .venv/dev
+	$(BIN)/python -m compileall -q deviceplugin
 
 .venv/runtime: pyproject.toml requirements/runtime.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -62,17 +62,17 @@ def test_the_first_lists_are_complete_and_healthy(rig, preset, counts):
     }
 
 
+def topology(rig):
+    listed = rig.kubelet.plugins[T4].devices | rig.kubelet.plugins[T4_1Q].devices
+    return {key: [node.ID for node in device.topology.nodes] for key, device in listed.items()}
+
+
 def test_ids_are_addresses_and_uuids_and_unknown_numa_is_omitted(rig):
     rig.node.plug(card(GPU_A, numa=0), card(GPU_B, numa=-1))
     (vgpu,) = presets.t4_host(rig.node, HOST_A, 1, numa=1)
     rig.start()
-    listed = rig.kubelet.plugins[T4].devices | rig.kubelet.plugins[T4_1Q].devices
-    assert {key: [node.ID for node in device.topology.nodes] for key, device in listed.items()} == {
-        GPU_A: [0],
-        GPU_B: [],
-        vgpu: [1],
-    }
-    assert not listed[GPU_B].HasField("topology")
+    assert topology(rig) == {GPU_A: [0], GPU_B: [], vgpu: [1]}
+    assert not rig.kubelet.plugins[T4].devices[GPU_B].HasField("topology")
 
 
 def test_a_numa_node_that_an_operator_corrects_reaches_the_kubelet(rig):
@@ -81,15 +81,10 @@ def test_a_numa_node_that_an_operator_corrects_reaches_the_kubelet(rig):
     rig.start()
     for address, node in ((GPU_A, "1"), (GPU_B, "-1"), (HOST_A, "1")):
         write(rig.node.directory(address) / "numa_node", node)
-
-    def topology():
-        listed = rig.kubelet.plugins[T4].devices | rig.kubelet.plugins[T4_1Q].devices
-        return {key: [node.ID for node in device.topology.nodes] for key, device in listed.items()}
-
-    eventually(topology, {GPU_A: [1], GPU_B: [], vgpu: [1]})
+    eventually(lambda: topology(rig), {GPU_A: [1], GPU_B: [], vgpu: [1]})
     (rig.node.directory(GPU_A) / "numa_node").unlink()
     rig.daemon.more_checks(10)
-    assert topology()[GPU_A] == [1]
+    assert topology(rig)[GPU_A] == [1]
 
 
 def test_other_vendors_and_container_gpus_are_left_alone_and_rebinding_is_followed(rig):
