@@ -1,7 +1,9 @@
 """Measures a device plugin as a process, on a fake node. docs/performance.md has the method."""
 
 import contextlib
+import functools
 import os
+import random
 import shlex
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import click
 
@@ -20,6 +22,7 @@ from deviceplugin.sim.hardware import Part
 from deviceplugin.sim.kubelet import FakeKubelet
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
+from deviceplugin.sim.tree import write
 from hack.process_tree import cpu_seconds, resident_mib
 from tests.fake_api import FakeApi
 from tests.rig import T4, T4_1Q, free_port
@@ -27,11 +30,12 @@ from tests.rig import T4, T4_1Q, free_port
 OURS = f"{shlex.quote(sys.executable)} -m deviceplugin run --root {{root}} --plugin-dir {{plugin_dir}}"
 GPUS, OTHER_FUNCTIONS, VGPUS_PER_GPU = 8, 300, 32
 STARTS, ALLOCATES, REMOVALS, PREFERENCES = 5, 500, 15, 21
+L40S_1Q, L40S_1Q_TYPE = "nvidia.com/NVIDIA_L40S-1Q", 1147
 _SETTLE = 3.0
 _FILLER_VENDORS = 2400  # as large as the real pci.ids, 1.5 MB
 
 
-def build_node(root: Path, vgpus: int, gpus: int) -> FakeNode:
+def build_node(root: Path, vgpus: int, gpus: int, sriov: bool = False) -> FakeNode:
     node = FakeNode.create(root)
     names = root / pci_ids.USUAL_PLACES[0]
     devices = "".join(f"\t{n:04x}  {'Some Device ' * 3}\n" for n in range(14))
@@ -45,7 +49,10 @@ def build_node(root: Path, vgpus: int, gpus: int) -> FakeNode:
         node.plug(Part(f"0000:{0x10 + n:02x}:00.0", numa=2 * n // gpus, bridges=bridges))
     for n in range(-(-vgpus // VGPUS_PER_GPU)):
         count = min(VGPUS_PER_GPU, vgpus - n * VGPUS_PER_GPU)
-        presets.t4_host(node, f"0000:{0x40 + n:02x}:00.0", count, numa=n % 2)
+        if sriov:
+            presets.l40s_host(node, f"0000:{0x40 + n:02x}:00.0", [L40S_1Q_TYPE] * count, numa=n % 2)
+        else:
+            presets.t4_host(node, f"0000:{0x40 + n:02x}:00.0", count, numa=n % 2)
     return node
 
 
@@ -55,11 +62,27 @@ def milliseconds(action: Callable[[], object]) -> float:
     return (time.perf_counter() - started) * 1000
 
 
+def figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def preference_requests(ids: list[str]) -> Iterator[api.PreferredAllocationRequest]:
+    """All or half of the devices free, in no order as from a kubelet; small to large; none to most required."""
+    shuffled = random.Random(0).sample(ids, len(ids))
+    for free in (shuffled, shuffled[::2]):
+        for size in sorted({min(n, len(free)) for n in (1, 2, 4, len(free) // 2, len(free) - 1, len(free))} - {0}):
+            for required in sorted({0, size // 2, size - 1}):
+                container = api.ContainerPreferredAllocationRequest(
+                    available_deviceIDs=free, must_include_deviceIDs=free[:required], allocation_size=size
+                )
+                yield api.PreferredAllocationRequest(container_requests=[container])
+
+
 class Bench:
     def __init__(self, node: FakeNode, kubelet: FakeKubelet, command: str, counts: dict[str, int]) -> None:
         self.node, self.kubelet, self.counts = node, kubelet, counts
         self.command = shlex.split(command.format(root=node.root, plugin_dir=kubelet.plugin_dir))
-        self.resource = T4_1Q if counts[T4_1Q] else T4
+        self.resource = next((name for name, count in counts.items() if count and name != T4), T4)
 
     def wait_until_whole(self) -> None:
         counts = self.counts.items()
@@ -86,31 +109,45 @@ class Bench:
         requests = [api.AllocateRequest(container_requests=[container]) for container in containers]
         return median(milliseconds(lambda request=request: stub.Allocate(request)) for request in requests)
 
+    def empty_call(self) -> float:
+        """What gRPC and this client cost by themselves."""
+        stub = self.kubelet.plugins[self.resource].stub
+        return median(milliseconds(lambda: stub.GetDevicePluginOptions(api.Empty())) for _ in range(ALLOCATES))
+
     def prefer(self) -> float:
-        """The median of the slowest size of request."""
+        """The median of the slowest kind of request."""
+        return max(map(median, self.preference_times))
+
+    @functools.cached_property
+    def preference_times(self) -> list[tuple[float, ...]]:
+        """By kind of request. The kinds take turns, so that a slow second of the machine's falls on all alike."""
         stub, ids = self.kubelet.plugins[self.resource].stub, sorted(self.kubelet.healthy(self.resource))
         if not stub.GetDevicePluginOptions(api.Empty()).get_preferred_allocation_available:
-            return float("nan")
-        medians = []
-        for size in {1, 2, 4, len(ids) // 2, len(ids) - 1}:
-            container = api.ContainerPreferredAllocationRequest(available_deviceIDs=ids, allocation_size=size)
-            request = api.PreferredAllocationRequest(container_requests=[container])
-            medians.append(
-                median(milliseconds(lambda r=request: stub.GetPreferredAllocation(r)) for _ in range(PREFERENCES))
-            )
-        return max(medians)
+            return [(float("nan"),) * PREFERENCES]
+        calls = [functools.partial(stub.GetPreferredAllocation, request) for request in preference_requests(ids)]
+        return list(zip(*([milliseconds(call) for call in calls] for _ in range(PREFERENCES)), strict=True))
+
+    def _changes(self, device: str) -> tuple[Callable[[], object], Callable[[], object]]:
+        """How to take the device away, and how to bring it back."""
+        node, parent = self.node, self.node.directory(device).parent.name
+        if self.resource == T4:
+            return lambda: node.remove(device), node.rescan
+        if self.resource == L40S_1Q:
+            return lambda: node.set_vgpu_type(device, 0), lambda: node.set_vgpu_type(device, L40S_1Q_TYPE)
+        return lambda: node.remove_mdev(device), lambda: node.create_mdev(parent, "GRID T4-1Q", device)
 
     def removal(self) -> float:
         """From the first change to the tree, to the kubelet having the list."""
-        node, delays, plugin = self.node, [], self.kubelet.plugins[self.resource]
+        delays, plugin = [], self.kubelet.plugins[self.resource]
         for device in sorted(plugin.healthy)[:REMOVALS]:
-            parent, started = node.directory(device).parent.name, time.perf_counter()
-            (node.remove if self.resource == T4 else node.remove_mdev)(device)
+            remove, restore = self._changes(device)
+            started = time.perf_counter()
+            remove()
             try:
                 self.kubelet.wait_for(lambda device=device: device not in plugin.healthy)
                 delays.append((plugin.listed_at - started) * 1000)
                 time.sleep(0.3)
-                node.rescan() if self.resource == T4 else node.create_mdev(parent, "GRID T4-1Q", device)
+                restore()
                 self.wait_until_whole()
             except TimeoutError:  # a plugin that never notices, or never recovers
                 return median(delays or [float("inf")])
@@ -136,6 +173,8 @@ class Bench:
                 "idle CPU, % of one core": cpu * 100,
                 "removal to updated list, ms": self.removal(),
                 "GetPreferredAllocation, ms": self.prefer(),
+                "GetPreferredAllocation, 99th percentile, ms": quantiles(sum(self.preference_times, ()), n=100)[-1],
+                "a call that does nothing, ms": self.empty_call(),
                 "Allocate, ms": self.allocate(),
             }
 
@@ -146,21 +185,30 @@ class Bench:
 @click.option("--gpus", default=GPUS, show_default=True, help="Passthrough GPUs.")
 @click.option("--idle", default=60.0, show_default=True, help="Seconds over which memory and CPU are measured.")
 @click.option("--full", is_flag=True, help="With NVML polls and events, the Kubernetes client and HTTP in use.")
-def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: bool) -> None:
+@click.option("--sriov", is_flag=True, help="With SR-IOV vGPUs in place of mdevs.")
+@click.option("--spread", is_flag=True, help="With `vgpuPlacement: spread`.")
+def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: bool, sriov: bool, spread: bool) -> None:
     columns = []
     for count in vgpus:
         # In memory where possible, as sysfs is.
         with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else "/tmp") as scratch:
-            node, extra = build_node(Path(scratch), count, gpus), ""
+            node, extra = build_node(Path(scratch), count, gpus, sriov), ""
             if full:
                 FakeNvml(node).install()
                 node.paths.kmsg.unlink()  # so that the event set is held open too
                 extra = f" --kube-api --node-name bench --http-address 127.0.0.1:{free_port()}"
+            # A full card does not list its types, so their names are configured.
+            settings = ["vgpuPlacement: spread"] * spread + [f"vgpuTypeNames: {{26b9: {presets.L40S_TYPES}}}"] * sriov
+            if settings:
+                config = node.root / "config/config.yaml"
+                write(config, "\n".join(settings))
+                extra += f" --config {config}"
+            counts = {T4: gpus, L40S_1Q if sriov else T4_1Q: count}
             with FakeKubelet(node.root / "kubelet") as kubelet, FakeApi(node.root / "kubeconfig"):
-                columns.append(Bench(node, kubelet, command + extra, {T4: gpus, T4_1Q: count}).measure(idle))
+                columns.append(Bench(node, kubelet, command + extra, counts).measure(idle))
     click.echo(f"| vGPUs on the node | {' | '.join(map(str, vgpus))} |\n|---|{'---|' * len(vgpus)}")
     for row in columns[0]:
-        click.echo(f"| {row} | {' | '.join(f'{column[row]:.3g}' for column in columns)} |")
+        click.echo(f"| {row} | {' | '.join(figure(column[row]) for column in columns)} |")
 
 
 if __name__ == "__main__":
