@@ -99,3 +99,17 @@ def test_any_vgpu_request_is_met_in_full_and_the_same_way_each_time(gpus, spread
     answer = prefer(known, RESOURCE, ids, musts, size, spread=spread)
     assert len(answer) == len(set(answer)) == size and set(musts) <= set(answer) <= set(ids)
     assert prefer(known, RESOURCE, ids[::-1], musts, size, spread=spread) == answer
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=6), st.data())
+def test_spread_equals_taking_from_the_least_busy_gpu_one_at_a_time(counts, data):
+    devices = vgpus(*((0, count) for count in counts))
+    free = data.draw(st.lists(st.sampled_from(devices), min_size=1, unique=True))
+    size = data.draw(st.integers(1, len(free)))
+    busy = [device for device in devices if device not in free]
+    answer = choose(devices, size, [device.id for device in busy], spread=True)
+    for _ in range(size):
+        best = min(free, key=lambda device: (sum(one.gpu == device.gpu for one in busy), device.id))
+        free.remove(best)
+        busy.append(best)
+    assert sorted(answer) == sorted(device.id for device in busy[-size:])

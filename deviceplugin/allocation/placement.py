@@ -1,12 +1,12 @@
 """The answer to GetPreferredAllocation. Pure and deterministic."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from deviceplugin.addresses import first_function
 from deviceplugin.allocation import sharing, topology
-from deviceplugin.model import Inventory, Kind, Offer
+from deviceplugin.model import Device, Inventory, Kind, Offer
 
 # Beyond this a resource is made of VFs, whose place in the tree is their GPU's.
 _MAX_FOR_TREE = 64
@@ -29,18 +29,35 @@ def prefer(
     """`just_given` are the devices that the container being admitted has so far, latest first."""
     offers = inventory.resources.get(resource, {})
     musts = dict.fromkeys(required)
-    others = sorted(set(available).difference(musts))
-    usable = [offer for i in others if (offer := offers.get(i)) and offer.healthy and not offer.withdraw_when_free]
-    taken = [offers[i] for i in musts if i in offers]
-    wanted = min(size - len(musts), len(usable))
     chosen = list(musts)
+    if len(chosen) >= size:
+        return chosen
+    others = set(available)
+    others.difference_update(musts)
+    usable: list[Offer] = []
+    busy: list[Offer] = []
+    for listed_id, offer in offers.items():
+        if not offer.healthy:
+            continue
+        if listed_id not in others:
+            if listed_id not in musts:
+                busy.append(offer)
+        elif not offer.withdraw_when_free:
+            usable.append(offer)
+    taken = [offer for offer in map(offers.get, musts) if offer is not None]
+    usable.sort(key=attrgetter("listed_id"))  # quick, since the engine's are in order already
+    wanted = min(size - len(musts), len(usable))
     if wanted > 0 and not usable[0].device.is_vgpu and len(usable) + len(taken) <= _MAX_FOR_TREE:
         chosen += _by_topology(inventory, usable, taken, wanted, just_given, is_held)
     elif wanted > 0:
-        chosen += _by_sharing(inventory, resource, usable, taken, wanted, spread, {*others, *musts})
+        for name, rivals in inventory.resources.items():
+            if name != resource:
+                busy += [offer for offer in rivals.values() if offer.holder]
+        by_device = inventory.offers
+        chosen += [by_device[device.id].listed_id for device in _by_sharing(usable, taken, busy, wanted, spread)]
     if len(chosen) < size:
         # Allocate will refuse these, but an answer is owed.
-        chosen += sorted(set(others).difference(chosen))[: size - len(chosen)]
+        chosen += sorted(others.difference(chosen))[: size - len(chosen)]
     return chosen
 
 
@@ -77,23 +94,11 @@ def _pairing(offer: Offer, offers: Mapping[str, Offer], just_given: Sequence[str
     return _SPLIT_CARD if orphan or any(is_held(mate) or not mate.healthy for mate in mates) else _FREE_CARD
 
 
-def _by_sharing(
-    inventory: Inventory,
-    resource: str,
-    usable: list[Offer],
-    taken: list[Offer],
-    wanted: int,
-    spread: bool,
-    free: Set[str],
-) -> list[str]:
-    in_use = Counter(
-        offer.device.gpu
-        for offer in inventory.offers.values()
-        if (offer.healthy and offer.listed_id not in free if offer.resource == resource else offer.holder)
-    )
+def _by_sharing(usable: list[Offer], taken: list[Offer], busy: list[Offer], wanted: int, spread: bool) -> list[Device]:
+    in_use = Counter([offer.device.gpu for offer in busy])
     devices = [offer.device for offer in taken]
     for warned in (False, True):
-        tier = [offer.device for offer in usable if bool(offer.findings) is warned]
         if missing := wanted + len(taken) - len(devices):
+            tier = [offer.device for offer in usable if (not offer.findings) is not warned]
             devices += sharing.choose(tier, devices, missing, in_use, spread)
-    return [inventory.offers[device.id].listed_id for device in devices[len(taken) :]]
+    return devices[len(taken) :]

@@ -1,8 +1,8 @@
 """Chooses among the vGPUs or VFs of several physical GPUs."""
 
-import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain, islice
 
 from deviceplugin.model import Device
 
@@ -13,10 +13,11 @@ def choose(
     """`size` more from `free`, to join `taken`. `in_use` counts each physical GPU's busy vGPUs."""
     if size >= len(free):
         return list(free)
-    by_gpu: dict[str, list[Device]] = {}
+    by_gpu: defaultdict[str, list[Device]] = defaultdict(list)
     for device in free:
-        by_gpu.setdefault(device.gpu, []).append(device)
-    load = Counter(in_use) + Counter(device.gpu for device in taken)
+        by_gpu[device.gpu].append(device)
+    load = Counter(in_use)
+    load.update([device.gpu for device in taken])
     pools = _on_one_numa_node(by_gpu, taken, size, load, spread)
     return _spread(pools, size, load) if spread else _pack(pools, size, load)
 
@@ -53,13 +54,9 @@ def _pack(pools: dict[str, list[Device]], size: int, load: Counter[str]) -> list
 
 
 def _spread(pools: dict[str, list[Device]], size: int, load: Counter[str]) -> list[Device]:
-    queue = sorted((load[gpu], gpu, 0) for gpu in pools)
-    chosen = []
-    for _ in range(size):
-        busy, gpu, index = queue[0]
-        chosen.append(pools[gpu][index])
-        if index + 1 < len(pools[gpu]):
-            heapq.heapreplace(queue, (busy + 1, gpu, index + 1))
-        else:
-            heapq.heappop(queue)
-    return chosen
+    """Each device is filed under how busy its GPU would be by its turn."""
+    by_load: defaultdict[int, list[Device]] = defaultdict(list)
+    for gpu in sorted(pools):
+        for busy, device in enumerate(pools[gpu][:size], load[gpu]):
+            by_load[busy].append(device)
+    return list(islice(chain.from_iterable(by_load[busy] for busy in sorted(by_load)), size))

@@ -61,10 +61,7 @@ class Servicer(DevicePluginServicer):
         response = api.PreferredAllocationResponse()
         with self._timed("GetPreferredAllocation"):
             for container in request.container_requests:
-                available, required = (
-                    list(container.available_deviceIDs),
-                    list(container.must_include_deviceIDs),
-                )
+                available, required = container.available_deviceIDs[:], container.must_include_deviceIDs[:]
                 try:
                     chosen = self._allocator.prefer(self._resource, available, required, container.allocation_size)
                 except Exception:
