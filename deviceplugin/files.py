@@ -15,7 +15,7 @@ Identity = tuple[int, int, int]
 def identity(path: Path) -> Identity | None:
     """Differs when the file was replaced or rewritten; inode numbers alone get reused."""
     try:
-        info = path.stat()
+        info = os.stat(path)
     except OSError:
         return None
     return info.st_ino, info.st_mtime_ns, info.st_size

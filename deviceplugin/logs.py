@@ -25,15 +25,18 @@ class _Formatter(logging.Formatter):
         level, message = record.levelname.lower(), record.getMessage()
         if self._as_json:
             return json.dumps({"time": when, "level": level, "message": message, **extra})
-        pairs = "".join(f" {key}={_quoted(str(value))}" for key, value in extra.items())
+        pairs = "".join([f" {key}={_quoted(str(value))}" for key, value in extra.items()])
         return printable(f"{when} {level:<7} {message}{pairs}")
 
 
 def _quoted(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False) if any(c in value for c in ' "=') else value
+    return json.dumps(value, ensure_ascii=False) if " " in value or '"' in value or "=" in value else value
 
 
 def configure(log_format: str) -> None:
+    # No line shows its caller, thread or process. These are the switches that logging documents for that.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json=log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

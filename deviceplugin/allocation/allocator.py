@@ -1,7 +1,7 @@
 """Answers the kubelet's Allocate and GetPreferredAllocation from the inventory."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from deviceplugin.allocation import placement
 from deviceplugin.allocation.nodes import NodeFinder, NotReady
@@ -34,15 +34,16 @@ class Allocator:
             raise Refused("a container asked for no device")
         self._refresh_claims()
         claims.release(slots)  # the kubelet asks only for what is free
+        mates = {offer.listed_id: self._group_mates(offer) for offers in offered for offer in offers}
         try:
             for offers in offered:
-                self._check(offers, [other for others in offered if others is not offers for other in others])
+                self._check(offers, [other for others in offered if others is not offers for other in others], mates)
             grants = [self._grant(resource, offers) for offers in offered]
         except Refused:
             self._reconsider()
             raise
         claims.allocated(slots)
-        if any(self._group_mates(offer) for offers in offered for offer in offers):
+        if any(mates.values()):
             self._changed_lists_at = time.monotonic()
             self._reconsider()
         return grants
@@ -99,15 +100,15 @@ class Allocator:
         members = [offers[i] for i in self._finder.group_members(device) if i in offers and i != device.id]
         return [member for member in members if not member.device.is_companion]
 
-    def _check(self, offers: list[Offer], other_containers: list[Offer]) -> None:
+    def _check(self, offers: list[Offer], other_containers: list[Offer], mates: Mapping[str, list[Offer]]) -> None:
         claims = self._engine.claims
         for offer in offers:
-            if offer.faults or offer.withdraw_when_free:
+            if not offer.healthy or offer.withdraw_when_free:
                 raise _refusal(offer, offer.faults or offer.findings)
             for claim in self._engine.held.get(offer.device.id, ()):
                 if claims.of(claim[:2]):
                     raise Refused(f"{offer.listed_id} may be held by a pod as {claim.resource} {claim.device_id}")
-            for mate in self._group_mates(offer):
+            for mate in mates[offer.listed_id]:
                 held = self._claim_on(mate) or mate in other_containers
                 if held and mate not in offers:
                     raise _refusal(offer, [checks.group_in_use(offer.device, mate.device.id)])

@@ -20,30 +20,35 @@ class NodeFinder:
     """Only links and listings are read, so it cannot hang."""
 
     def __init__(self, paths: HostPaths) -> None:
-        self._paths = paths
         self._dev = str(paths.dev)
+        self._pci_devices = str(paths.pci_devices)
+        self._mdev_devices = str(paths.mdev_devices)
+        self._groups = str(paths.iommu_groups)
 
     def nodes_for(self, devices: Sequence[Device], mode: str, egm: Mapping[str, frozenset[str]]) -> list[str]:
         """Paths as the host sees them. Raises NotReady if a device has changed since the last scan."""
         nodes = [node for device in devices for node in self._of_device(device, mode)]
-        ids = {device.id for device in devices}
-        nodes += [name for name, gpus in sorted(egm.items()) if gpus and gpus <= ids and self._exists(name)]
+        if egm:
+            ids = {device.id for device in devices}
+            nodes += [name for name, gpus in sorted(egm.items()) if gpus and gpus <= ids and self._exists(name)]
         return [f"/dev/{node}" for node in dict.fromkeys(nodes)]
 
     def group_members(self, device: Device) -> list[str]:
         if device.kind is Kind.MDEV:
             return [device.id]
-        return sysfs.names(f"{self._paths.pci_devices}/{device.id}/iommu_group/devices")
+        return sysfs.names(f"{self._pci_devices}/{device.id}/iommu_group/devices")
 
     def _exists(self, node: str) -> bool:
         return os.access(f"{self._dev}/{node}", os.F_OK)
 
     def _of_device(self, device: Device, mode: str) -> list[str]:
-        bus = self._paths.mdev_devices if device.kind is Kind.MDEV else self._paths.pci_devices
+        bus = self._mdev_devices if device.kind is Kind.MDEV else self._pci_devices
         directory = f"{bus}/{device.id}"
         group = self._usable_group(device, directory)
         needed = [] if mode == "cdev" else ["vfio/vfio", f"vfio/{group}"]
-        iommufd = [] if mode == "group" else ["iommu", f"vfio/devices/{sysfs.vfio_cdev(directory)}"]
+        iommufd = [] if mode == "group" else ["iommu"]
+        if iommufd and (not needed or self._exists("vfio/devices")):
+            iommufd.append(f"vfio/devices/{sysfs.vfio_cdev(directory)}")
         for node in needed or iommufd:
             if not self._exists(node):
                 raise NotReady(checks.no_node(device.id, f"/dev/{node}"))
@@ -53,12 +58,18 @@ class NodeFinder:
         driver = sysfs.link_name(f"{directory}/driver")
         if driver is None and not os.path.exists(directory):
             raise NotReady(checks.gone(device.id, device.id))
-        expected = {Kind.PASSTHROUGH: sysfs.is_vfio_driver(driver), Kind.SRIOV: driver == NVIDIA_DRIVER}
-        if not expected.get(device.kind, driver is not None):
+        if not _drives(driver, device.kind):
             raise NotReady(checks.unbound(device.id, driver))
         group = sysfs.link_name(f"{directory}/iommu_group")
         if group is None:
             raise NotReady(checks.no_group(device.id))
-        if blockers := sysfs.group_blockers(str(self._paths.iommu_groups), group, device.id):
+        # An mdev is alone in its group.
+        if device.kind is not Kind.MDEV and (blockers := sysfs.group_blockers(self._groups, group, device.id)):
             raise NotReady(checks.not_viable(device.id, group, blockers))
         return group
+
+
+def _drives(driver: str | None, kind: Kind) -> bool:
+    if kind is Kind.PASSTHROUGH:
+        return sysfs.is_vfio_driver(driver)
+    return driver == NVIDIA_DRIVER if kind is Kind.SRIOV else driver is not None

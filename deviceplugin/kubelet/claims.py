@@ -45,7 +45,7 @@ class Claims:
         self._current: dict[Slot, Claim] | None = None
         self._shown_free: set[Slot] = set()
         self._listed_is_whole = False
-        self.allocations: dict[Slot, Allocation] = {}
+        self.allocations: dict[Slot, Allocation] = {}  # oldest first
         self.checkpoint_problem: str | None = None
 
     def current(self) -> Mapping[Slot, Claim]:
@@ -70,6 +70,9 @@ class Claims:
     def refresh(self) -> bool:
         """Reads the checkpoint if it changed. Returns whether the claims may have."""
         now, changed = self._clock(), self._read_checkpoint()
+        oldest = next(iter(self.allocations.values()), None)
+        if not changed and (oldest is None or now - oldest.at <= _ALLOCATION_LASTS):
+            return False
         for slot, allocation in list(self.allocations.items()):
             if now - allocation.at > _ALLOCATION_LASTS:
                 del self.allocations[slot]
@@ -83,6 +86,7 @@ class Claims:
     def allocated(self, slots: Iterable[Slot]) -> None:
         now = self._clock()
         for slot in slots:
+            self.allocations.pop(slot, None)
             self.allocations[slot] = Allocation(now)
             self._shown_free.discard(slot)
         self._current = None
@@ -129,7 +133,10 @@ class Claims:
         return self.current() != before
 
     def _live_entry(self, slot: Slot) -> Entry | None:
-        return next((entry for entry in self._by_slot.get(slot, ()) if entry.key not in self._released), None)
+        for entry in self._by_slot.get(slot, ()):
+            if entry.key not in self._released:
+                return entry
+        return None
 
     def _read_checkpoint(self) -> bool:
         file = files.identity(self._path)

@@ -26,6 +26,8 @@ _STREAM_TIMEOUT = 3.0
 _RETRY_STEP, _MAX_RETRY = 0.05, 0.5
 # Channels to one path would otherwise share a connection's back-off.
 PRIVATE_CHANNEL = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
+# Pings that size the window of a local socket, and statistics that nobody reads, only add to each call.
+_SERVER_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0)]
 
 
 class Endpoint:
@@ -86,7 +88,7 @@ class Endpoint:
         """One registration, from binding a socket to the reason it ended."""
         path = self._plugin_dir / sockets.fresh_name(self.resource)
         servicer = Servicer(self.resource, self.feed, self._allocator, self._meter, self.prompt)
-        server = grpc.aio.server()
+        server = grpc.aio.server(options=_SERVER_OPTIONS)
         rpc.add_DevicePluginServicer_to_server(servicer, server)
         try:
             server.add_insecure_port(f"unix:{path}")
