@@ -32,7 +32,8 @@ def finding(reason: str, subject: str, message: str) -> Finding:
     return Finding(reason, message, subject, REASONS[reason].severity)
 
 
-class Device(Struct, frozen=True):
+# A record that is not `gc` can be part of no cycle, and thousands of them would lengthen each collection.
+class Device(Struct, frozen=True, gc=False):
     id: str  # a PCI address or an mdev's UUID
     kind: Kind
     gpu: str  # the address of the physical GPU; a card's function 0 for its audio and USB functions
@@ -70,7 +71,7 @@ class Holder(Struct, frozen=True, rename="camel"):
         return None
 
 
-class Offer(Struct, frozen=True):
+class Offer(Struct, frozen=True, gc=False):
     """A device as the kubelet is told of it."""
 
     device: Device

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from collections.abc import Callable
@@ -60,8 +61,12 @@ def run(log_format: str, **options: Any) -> None:
 
     A flag or variable wins over the same setting in the configuration file.
     """
+    # Modules last as long as the process. Left in the collector's view, they add 20 ms to each full collection.
+    gc.disable()
     from deviceplugin.daemon import main
 
+    gc.freeze()
+    gc.enable()
     settings = settings_from(**options)
     if settings.kube_api and not settings.node_name:
         raise BadInput("--kube-api needs --node-name, or NODE_NAME in the environment")

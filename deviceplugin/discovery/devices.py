@@ -97,13 +97,12 @@ class Discovery:
         return found
 
     def _on_mdev_bus(self, snapshot: Snapshot) -> dict[str, Device]:
-        found = {}
+        found, devices, earlier, functions = {}, self._devices, self._snapshot.mdevs, snapshot.functions
         for uuid, mdev in snapshot.mdevs.items():
-            known, parent = self._devices.get(uuid), snapshot.functions.get(mdev.parent)
-            moved = known and parent and known.numa != parent.numa
-            if known and known.pci_id and not moved and self._snapshot.mdevs.get(uuid) is mdev:
+            known, parent = devices.get(uuid), functions.get(mdev.parent)
+            if known and known.pci_id and earlier.get(uuid) is mdev and (not parent or known.numa == parent.numa):
                 found[uuid] = known
             elif mdev.type_name and parent:
-                gpu = snapshot.functions.get(parent.physfn or "", parent)
+                gpu = functions.get(parent.physfn or "", parent)
                 found[uuid] = _as_mdev(mdev, mdev.type_name, parent, gpu)
         return found

@@ -1,6 +1,6 @@
 """Gathers every finding, present or remembered, and says which of them fall on a device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -12,9 +12,11 @@ from deviceplugin.health.ledger import Ledger
 from deviceplugin.health.links import follow_link
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Device, Finding, finding
+from deviceplugin.model import Device, Finding, Kind, finding
 from deviceplugin.reasons import REASONS, Nature, Severity
 from deviceplugin.state.format import Cordon, Fault
+
+_PASSTHROUGH = Kind.PASSTHROUGH  # an enum's member is slow to look up
 
 
 class Assessment:
@@ -26,15 +28,17 @@ class Assessment:
         self._by_subject: dict[str, list[tuple[int | None, Finding]]] = {}
         self._hosts: dict[str, list[Finding]] = {}
         for function in snapshot.functions.values():
-            self._add(checks.of_hardware(function))
-            if function.is_gpu and is_vfio_driver(function.driver) and function.vitals.silent_since is None:
-                self._add(follow_link(ledger, function, config.timings.warning_lasts))
+            if found := checks.of_hardware(function):
+                self._add(found)
+        for gpu in snapshot.gpus:
+            if is_vfio_driver(gpu.driver) and gpu.vitals.silent_since is None:
+                self._add(follow_link(ledger, gpu, config.timings.warning_lasts))
         self._add_faults(ledger.boot.faults)
         faulty = {
             (subject, instance)
             for subject, scoped in self._by_subject.items()
-            for instance, found in scoped
-            if found.severity is Severity.UNHEALTHY and REASONS[found.reason].nature is Nature.HARDWARE
+            for instance, one in scoped
+            if one.severity is Severity.UNHEALTHY and REASONS[one.reason].nature is Nature.HARDWARE
         }
         self._add_faults(hold_downs(ledger.boot, faulty, config.timings, ledger.clock()))
         self._add(
@@ -44,6 +48,20 @@ class Assessment:
 
     def of_gpu(self, address: str) -> list[Finding]:
         return [found for _, found in self._by_subject.get(address, ())]
+
+    def suspects(self, present: Mapping[str, Device]) -> set[str]:
+        """Every device for which `of_present` finds anything, and perhaps more, at a tenth of the cost of asking."""
+        hosts = {device.gpu for device in present.values() if device.kind is not _PASSTHROUGH}
+        hosts.update(device.parent for device in present.values() if device.parent and device.parent != device.gpu)
+        subjects = self._by_subject.keys() | filter(self._of_host, hosts)
+        found = checks.not_ready(present, self._snapshot)
+        if subjects:
+            found.update(
+                device.id
+                for device in present.values()
+                if device.gpu in subjects or device.parent in subjects or device.id in subjects
+            )
+        return found
 
     def of_present(self, device: Device) -> list[Finding]:
         found = checks.of_present(device, self._snapshot)

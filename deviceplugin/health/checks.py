@@ -1,6 +1,6 @@
 """What is wrong right now, from one snapshot. No memory and no I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from deviceplugin import reasons
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
@@ -46,6 +46,18 @@ def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
     elif "vfio" not in snapshot.vfio_nodes:
         found.append(no_node(device.id, "/dev/vfio/vfio"))
     return found
+
+
+def not_ready(present: Mapping[str, Device], snapshot: Snapshot) -> set[str]:
+    """The devices for which `of_present` finds anything, all at once. A test holds the two together."""
+    found = {uuid for uuid, mdev in snapshot.mdevs.items() if mdev.driver is None}
+    found.update([address for address, function in snapshot.functions.items() if function.blockers])
+    if snapshot.cdevs is not None:
+        found.update(present.keys() - snapshot.cdevs, [one.id for one in present.values() if one.group is None])
+    else:
+        nodes = snapshot.vfio_nodes if "vfio" in snapshot.vfio_nodes else ()
+        found.update([device.id for device in present.values() if device.group not in nodes])
+    return found & present.keys() if found else found
 
 
 def of_lost(device: Device, snapshot: Snapshot) -> Finding:

@@ -11,7 +11,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -29,7 +31,7 @@ class _Abandoned(BaseException):
     """Ends a thread whose read came back after the scan went on without it."""
 
 
-class _Read(NamedTuple):
+class _Read(Struct):
     device: str
     gpu: str
     path: str

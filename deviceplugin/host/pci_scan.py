@@ -11,6 +11,7 @@ from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Trouble
+from deviceplugin.host.vf_glance import VfGlance
 from deviceplugin.host.vgpu_types import parse_creatable
 
 _NVIDIA = "10de"
@@ -30,6 +31,8 @@ class PciScanner:
         self._clock = clock
         self._probed: dict[str, float] = {}
         self._full_scans = 0
+        self._listing: dict[str, int] = {}
+        self._glance = VfGlance(paths, guard)
         self.functions: dict[str, Function] = {}
         self.foreign: dict[str, int] = {}
         self.unidentified: dict[str, Trouble] = {}
@@ -37,18 +40,31 @@ class PciScanner:
 
     def scan(self, full: bool, is_stale: IsStale) -> None:
         listing = sysfs.inodes(self._devices)
-        for table in (self.functions, self.foreign, self.unidentified, self._probed):
-            for address in table.keys() - listing.keys():
-                del table[address]
-        for address, inode in sorted(listing.items() - self.foreign.items()):
+        if listing != self._listing:
+            self._follow(listing)
+        numa_due = full and self._details_due
+        self._glance.begin()
+        for address, inode in self._listing.items():
             known = self.functions.get(address)
             if known is None or known.inode != inode or not known.pci_id:
-                self._meet(address, inode, known)
-            elif full or not known.physfn or not known.driver or is_stale(address, known.group):
-                self.functions[address] = self._refresh(known, full, numa_due=full and self._details_due)
+                if self.foreign.get(address) != inode:
+                    self._meet(address, inode, known)
+            elif (
+                not (known.physfn and known.driver)
+                or is_stale(address, known.group)
+                or (full and not self._glance.is_unchanged(known, numa_due))
+            ):
+                self.functions[address] = self._refresh(known, full, numa_due)
         if full:
             self._learn_from_free_vfs()
             self._full_scans += 1
+
+    def _follow(self, listing: dict[str, int]) -> None:
+        for table in (self.functions, self.foreign, self.unidentified, self._probed):
+            for address in table.keys() - listing.keys():
+                del table[address]
+        self._glance.alone.clear()  # a newcomer may have joined any group
+        self._listing = dict(sorted(listing.items()))
 
     @property
     def _details_due(self) -> bool:
@@ -99,8 +115,12 @@ class PciScanner:
         driver = sysfs.link_name(f"{directory}/driver")
         group = sysfs.link_name(f"{directory}/iommu_group")
         passthrough = sysfs.is_vfio_driver(driver)
-        opens_group = passthrough or function.vgpu_type
-        blockers = sysfs.group_blockers(self._groups, group, function.address) if group and opens_group else ()
+        members = sysfs.group_members(self._groups, group) if group and (passthrough or function.vgpu_type) else []
+        blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and members else ()
+        if members == [function.address]:
+            self._glance.alone.add(function.address)
+        else:
+            self._glance.alone.discard(function.address)
         mdev_capable = not passthrough and os.access(f"{directory}/mdev_supported_types", os.F_OK)
         return replace(function, driver=driver, group=group, blockers=blockers, mdev_capable=mdev_capable)
 

@@ -31,10 +31,11 @@ class Scanner:
         return await self._guard.run(lambda: self._scan(full, named, cdevs))
 
     def _scan(self, full: bool, named: Set[str], cdevs: bool) -> Snapshot:
-        nodes, earlier = sysfs.inodes(self._paths.vfio), self._nodes
+        nodes = sysfs.inodes(self._paths.vfio)
+        changed = {name for name, _ in nodes.items() ^ self._nodes.items()}
 
         def is_stale(device: str, group: str | None) -> bool:
-            return group is None or nodes.get(group) != earlier.get(group) or device in named
+            return group is None or group in changed or device in named
 
         self._pci.scan(full, is_stale)
         self._mdev.scan(full, is_stale)
@@ -43,7 +44,7 @@ class Scanner:
             mdevs=dict(self._mdev.mdevs),
             foreign=frozenset(self._pci.foreign) | self._mdev.foreign,
             unidentified=dict(self._pci.unidentified),
-            vfio_nodes=frozenset(nodes),
+            vfio_nodes=frozenset(nodes) if changed else self._last.vfio_nodes,
             cdevs=self._devices_with_cdev() if cdevs else None,
             has_mdev_bus=os.path.isdir(self._paths.mdev_devices),
             egm=self._read_egm(),

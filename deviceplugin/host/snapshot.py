@@ -26,7 +26,7 @@ class Vitals(Struct, frozen=True):
     aer_uncorrectable: int = 0
 
 
-class Function(Struct, frozen=True):
+class Function(Struct, frozen=True, gc=False):
     """An NVIDIA PCI function."""
 
     address: str
@@ -57,7 +57,7 @@ class Function(Struct, frozen=True):
         return f"{self.pci_id}:{self.subsystem_id}"
 
 
-class Mdev(Struct, frozen=True):
+class Mdev(Struct, frozen=True, gc=False):
     uuid: str
     inode: int
     parent: str
@@ -81,11 +81,16 @@ class Snapshot(Struct, frozen=True):
     creatable_types: Mapping[str, Mapping[int, str]] = {}  # by physical GPU, as seen so far
 
     @property
+    def gpus(self) -> list[Function]:
+        # Most functions may be VFs, and their field is quicker to ask than the property.
+        return [function for function in self.functions.values() if not function.physfn and function.is_gpu]
+
+    @property
     def in_doubt(self) -> bool:
         """Something looks wrong, and only time will tell: look again soon."""
         functions = self.functions.values()
         troubles = list(self.unidentified.values())
         troubles += [one.trouble for one in functions if one.trouble]
         troubles += [one.trouble for one in self.mdevs.values() if one.trouble]
-        newly_silent = any(one.vitals.silent_since is not None and not one.vitals.off_bus for one in functions)
-        return newly_silent or not all(trouble.lasting for trouble in troubles)
+        newly_silent = [one for one in functions if one.vitals.silent_since is not None and not one.vitals.off_bus]
+        return bool(newly_silent) or not all(trouble.lasting for trouble in troubles)

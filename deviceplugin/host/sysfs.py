@@ -1,5 +1,6 @@
 """Links and listings, which never block. Reading a file can, so that goes through `guard`."""
 
+import functools
 import os
 import re
 
@@ -36,16 +37,23 @@ def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
         return {}  # any other error is this process's trouble, and must not read as an empty bus
 
 
+@functools.lru_cache(maxsize=64)
 def is_vfio_driver(driver: str | None) -> bool:
     """vfio-pci, or a variant such as nvgrace_gpu_vfio_pci."""
     return driver is not None and _VFIO_DRIVER.fullmatch(driver) is not None
 
 
-def group_blockers(groups_dir: str, group: str, device: str) -> tuple[tuple[str, str], ...]:
+def group_members(groups_dir: str, group: str) -> list[str]:
+    return names(f"{groups_dir}/{group}/devices")
+
+
+def group_blockers(
+    groups_dir: str, group: str, device: str, listed: list[str] | None = None
+) -> tuple[tuple[str, str], ...]:
     """The other members of the group whose driver keeps VFIO from using it, with that driver."""
     members = f"{groups_dir}/{group}/devices"
     blockers = []
-    for member in names(members):
+    for member in listed or group_members(groups_dir, group):
         driver = link_name(f"{members}/{member}/driver") if member != device else None
         if not driver or driver in _HARMLESS_DRIVERS or is_vfio_driver(driver):
             continue

@@ -1,6 +1,7 @@
 """Computes the inventory from what is true now. It does no I/O, and its clock is injected."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -75,7 +76,7 @@ class Engine:
             self._discovery.type_names.learn(gpu, reading.vgpu_types)
 
     def gpus_for_nvml(self) -> tuple[str, ...]:
-        on_nvidia = [f for f in self.snapshot.functions.values() if f.driver == NVIDIA_DRIVER and f.is_gpu]
+        on_nvidia = [gpu for gpu in self.snapshot.gpus if gpu.driver == NVIDIA_DRIVER]
         return tuple(sorted(gpu.address for gpu in on_nvidia if not self.excludes(gpu)))
 
     def excludes(self, function: Function) -> bool:
@@ -109,18 +110,27 @@ class Engine:
         self._first = False
         self.triage.keep_counts_of(snapshot.functions, (device.gpu for device in devices.values()))
         if offers != earlier.offers or explained != earlier.notices:
-            resources: dict[str, dict[str, Offer]] = {}
+            resources: defaultdict[str, dict[str, Offer]] = defaultdict(dict)
             for offer in offers.values():
-                resources.setdefault(offer.resource, {})[offer.listed_id] = offer
-            self.inventory = Inventory(offers, resources, explained)
+                resources[offer.resource][offer.listed_id] = offer
+            self.inventory = Inventory(offers, dict(resources), explained)
         return self.inventory
 
     def _offers(self, present: Mapping[str, Device], assessment: Assessment, now: float) -> dict[str, Offer]:
         devices, earlier = self._roster.devices, self.inventory.offers
         busy_groups = self._busy_groups(present)
+        suspects = assessment.suspects(present) | self.held.keys() | self._roster.lost
         offers, settling = {}, {}
         for device_id, slot in self._naming.slots(devices, self.held).items():
             device, was = devices[device_id], earlier.get(device_id)
+            if (
+                was is not None
+                and not (was.findings or was.holder or device_id in suspects or device.group in busy_groups)
+                and was.device == device
+                and was.resource == slot[0]
+            ):
+                offers[device_id] = was  # as for nearly every device, in nearly every pass
+                continue
             found = assessment.of_present(device) if device_id in present else assessment.of_lost(device)
             if device.group in busy_groups and device_id in present and device_id not in self.held:
                 holder, whole_group = busy_groups[device.group]
@@ -154,9 +164,6 @@ class Engine:
 
     def _offer(self, device: Device, slot: Slot, found: list[Finding], was: Offer | None) -> Offer:
         claims = self.held.get(device.id)
-        plain = was and not (found or claims or was.findings or was.holder)
-        if was and plain and was.device is device and was.resource == slot[0]:
-            return was
         deferred = False
         if claims or self.claims.unknowable(slot):
             # The kubelet would count a withdrawn device twice, and refuse its pod at the next restart.

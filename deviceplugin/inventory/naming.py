@@ -13,6 +13,8 @@ class Naming:
         self.pools = pools
         self._cache: dict[str, tuple[Device, Slot | None]] = {}
         self._is_mdev: dict[str, bool] = {}
+        self._inputs: tuple[Mapping[str, Device], Mapping[str, Slot]] = ({}, {})
+        self._slots: dict[str, Slot] = {}
 
     def todays_slot(self, device: Device) -> Slot | None:
         cached = self._cache.get(device.id)
@@ -27,12 +29,14 @@ class Naming:
 
     def slots(self, devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]]) -> dict[str, Slot]:
         """A held device keeps the slot it was given out under. Under another it would look free."""
-        for device_id in self._cache.keys() - devices.keys():
-            del self._cache[device_id]
-        slots = {device.id: slot for device in devices.values() if (slot := self.todays_slot(device))}
-        slots.update({device_id: claims[0][:2] for device_id, claims in held.items()})
-        self._keep_kinds_apart(slots, devices, held)
-        return slots
+        kept = {device_id: claims[0][:2] for device_id, claims in held.items()}
+        if (devices, kept) != self._inputs:
+            for device_id in self._cache.keys() - devices.keys():
+                del self._cache[device_id]
+            slots = {key: slot for key in sorted(devices) if (slot := self.todays_slot(devices[key]))} | kept
+            self._keep_kinds_apart(slots, devices, held)
+            self._inputs, self._slots = (dict(devices), kept), slots
+        return dict(self._slots)
 
     def _keep_kinds_apart(
         self, slots: dict[str, Slot], devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]]

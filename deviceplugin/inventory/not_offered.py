@@ -8,7 +8,7 @@ from deviceplugin.discovery.devices import as_passthrough
 from deviceplugin.discovery.pools import Pools
 from deviceplugin.health.assessor import Assessment
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.model import Device, Finding, finding
+from deviceplugin.model import COMPANION_CLASSES, Device, Finding, finding
 
 
 def not_offered(
@@ -29,9 +29,9 @@ def not_offered(
         if trouble.lasting and device_id not in listed:
             yield finding(reasons.UNREADABLE, device_id, trouble.message)
 
-    idle = [address for address, f in snapshot.functions.items() if f.is_gpu and address not in listed]
-    in_service = {device.gpu for device in present.values() if not device.is_companion} if idle else set()
-    for address in sorted(set(idle) - in_service):
+    idle = {gpu.address for gpu in snapshot.gpus if gpu.address not in listed}
+    in_service = {device.gpu for device in present.values() if device.pci_class not in COMPANION_CLASSES}
+    for address in sorted(idle - in_service):
         gpu = snapshot.functions[address]
         if pools.excludes(as_passthrough(gpu, {})):
             yield _excluded(address)

@@ -1,6 +1,6 @@
 """The devices to list: those discovered now, and those lost but not yet forgotten."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from deviceplugin.inventory.takeover import stand_in
 from deviceplugin.model import Device
@@ -11,6 +11,10 @@ class Roster:
         self._present: Mapping[str, Device] = {}
         self._lost_at: dict[str, float] = {}
         self.devices: dict[str, Device] = {}
+
+    @property
+    def lost(self) -> Set[str]:
+        return self._lost_at.keys()
 
     def follow(self, present: Mapping[str, Device], was_listed: Callable[[str], bool], now: float) -> None:
         if present is self._present:

@@ -16,8 +16,8 @@ _MAX_GAP = 1.0
 class Feed:
     def __init__(self, listing: Listing) -> None:
         self._wanted = self._sent = listing
-        self._encoded: dict[object, bytes] = {}
-        self._response = self._encode()
+        self._encoded: dict[str, bytes] = {}
+        self._response = self._encode({})
         self._changed = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._gap = 0.0
@@ -27,7 +27,7 @@ class Feed:
         if listing == self._wanted:
             return
         self._wanted = listing
-        if any(healthy for _, (healthy, _) in self._sent.items() - listing.items()):
+        if any(state[0] and listing.get(device_id) != state for device_id, state in self._sent.items()):
             self.flush()
         elif self._timer is None:
             wait = max(0.0, self._not_before - time.monotonic())
@@ -45,8 +45,8 @@ class Feed:
             self._timer.cancel()
             self._timer = None
         if self._wanted != self._sent:
-            self._sent = self._wanted
-            self._response = self._encode()
+            earlier, self._sent = self._sent, self._wanted
+            self._response = self._encode(earlier)
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -57,10 +57,13 @@ class Feed:
             await self._changed.wait()
         return self._response
 
-    def _encode(self) -> api.ListAndWatchResponse:
+    def _encode(self, earlier: Listing) -> api.ListAndWatchResponse:
         # Protobuf messages concatenate, which saves building thousands of devices when one has changed.
         known = self._encoded
-        self._encoded = {item: known.get(item) or _encode_device(item[0], *item[1]) for item in self._sent.items()}
+        self._encoded = {
+            device_id: known[device_id] if earlier.get(device_id) == state else _encode_device(device_id, *state)
+            for device_id, state in self._sent.items()
+        }
         return api.ListAndWatchResponse.FromString(b"".join(self._encoded.values()))
 
 

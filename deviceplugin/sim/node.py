@@ -167,6 +167,8 @@ class FakeNode:
             raise SimError(f"{address} is on {current}; unbind it first")
         if not (self.paths.pci_drivers / driver / "bind").exists():
             write(self.paths.pci_drivers / driver / "bind", b"")
+        (self.paths.pci_drivers / driver / address).unlink(missing_ok=True)
+        link(self.paths.pci_drivers / driver / address, directory)
         link(directory / "driver", self.paths.pci_drivers / driver)
         if sysfs.is_vfio_driver(driver):
             self.tree.attach_vfio(directory)
@@ -180,6 +182,8 @@ class FakeNode:
 
     def unbind(self, address: str) -> None:
         directory = self.directory(address)
+        if driver := self.driver(address):
+            (self.paths.pci_drivers / driver / address).unlink(missing_ok=True)
         (directory / "driver").unlink(missing_ok=True)
         for mdev in self.mdevs(address):
             self.remove_mdev(mdev)

@@ -88,9 +88,9 @@ def test_the_simulator_reads_as_the_real_kernel_does(rig):
                 plain = replace(plain, subsystem_id="", vitals=replace(record.vitals, link_width=None))
             bus = "pci" if key in snapshot.functions else "mdev"
             cdevs = len(list(root.glob(f"sys/bus/{bus}/devices/{key}/vfio-dev/vfio*")))
-            facts[key] = plain, mates, record.group in snapshot.vfio_nodes, cdevs
-        bound = [path.relative_to(root) for path in root.glob(f"sys/bus/mdev/drivers/*/{MDEV}")]
-        return facts, bound, len(snapshot.vfio_nodes), snapshot.has_mdev_bus
+            bound = [path.relative_to(root) for path in root.glob(f"sys/bus/{bus}/drivers/*/{key}")]
+            facts[key] = plain, mates, record.group in snapshot.vfio_nodes, cdevs, bound
+        return facts, len(snapshot.vfio_nodes), snapshot.has_mdev_bus
 
     steps = [
         (lambda: guest.create_mdev(MDEV), lambda: node.create_mdev(VGPU_HOST, "GRID T4-1Q", MDEV)),

@@ -1,0 +1,47 @@
+"""Shows with one read that a VF is as it was. Reading it whole takes ten, and a node has hundreds."""
+
+import os
+
+from deviceplugin.host import sysfs
+from deviceplugin.host.attributes import Attributes
+from deviceplugin.host.guard import Guard
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import Function
+
+
+class VfGlance:
+    def __init__(self, paths: HostPaths, guard: Guard) -> None:
+        self._devices = str(paths.pci_devices)
+        self._drivers = str(paths.pci_drivers)
+        self._guard = guard
+        self._bound: dict[str, set[str]] = {}
+        self.alone: set[str] = set()  # in its IOMMU group, so that no other device's driver can block it
+
+    def begin(self) -> None:
+        """For each scan."""
+        self._bound = {}
+
+    def is_unchanged(self, vf: Function, numa_due: bool) -> bool:
+        """False when in doubt."""
+        if vf.trouble or vf.mig_instance is not None or not self._keeps_driver(vf):
+            return False
+        if (vf.vgpu_type or sysfs.is_vfio_driver(vf.driver)) and vf.address not in self.alone:
+            return False
+        directory, gpu = f"{self._devices}/{vf.address}", vf.physfn or ""
+        try:
+            if numa_due and Attributes(self._guard, directory, gpu).optional_number("numa_node", vf.numa) != vf.numa:
+                return False
+            if vf.vgpu_type is not None:
+                # A driver may keep the VFIO device across a change of type, and then nothing else shows it.
+                return self._guard.read(directory, "nvidia/current_vgpu_type", gpu) == b"%d\n" % vf.vgpu_type
+        except OSError:
+            return False
+        if vf.mdev_capable:
+            return os.access(f"{directory}/mdev_supported_types", os.F_OK)
+        return sysfs.is_vfio_driver(vf.driver)
+
+    def _keeps_driver(self, vf: Function) -> bool:
+        driver = vf.driver or ""
+        if driver not in self._bound:
+            self._bound[driver] = sysfs.name_set(f"{self._drivers}/{driver}")
+        return vf.address in self._bound[driver]

@@ -1,0 +1,172 @@
+"""Each shortcut that large nodes need gives the answer of the long way round."""
+
+import asyncio
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from deviceplugin.config.schema import Config
+from deviceplugin.discovery.devices import Discovery
+from deviceplugin.discovery.type_names import TypeNames
+from deviceplugin.health import checks
+from deviceplugin.health.assessor import Assessment
+from deviceplugin.health.ledger import Ledger
+from deviceplugin.host.scanner import Scanner
+from deviceplugin.host.snapshot import Function, Mdev, Snapshot, Vitals
+from deviceplugin.kubelet.claims import Claims
+from deviceplugin.sim import presets
+from deviceplugin.sim.hardware import NVIDIA, Part
+from deviceplugin.sim.node import FakeNode
+from deviceplugin.sim.tree import write
+from deviceplugin.state.format import Boot, Cordon
+
+GPUS = ["0000:10:00.0", "0000:20:00.0"]
+VFS = {"0000:10:00.4": GPUS[0], "0000:20:00.4": GPUS[1]}
+MDEVS = ["m1", "m2"]
+IDS = [*GPUS, *VFS, *MDEVS]
+
+
+def mostly(usual, *others):
+    """A fault is likeliest to be missed when it is the only one."""
+    return st.sampled_from([usual] * 6 + list(others))
+
+
+@st.composite
+def snapshots(draw):
+    def all_but_a_few(names):
+        return frozenset(name for name in names if draw(mostly(True, False)))
+
+    functions = {
+        address: Function(
+            address,
+            1,
+            pci_id="1eb8",
+            pci_class="0302",
+            physfn=VFS.get(address),
+            driver=draw(mostly(NVIDIA, "vfio-pci", "vfio-pci", None)),
+            group=draw(mostly(address, None)),
+            blockers=draw(mostly((), (("0000:30:00.0", "nvme"),))),
+            vgpu_type=draw(st.sampled_from([None, 1150])) if address in VFS else None,
+            vitals=draw(mostly(Vitals(), Vitals(0.0, off_bus=True))),
+        )
+        for address in sorted(all_but_a_few([*GPUS, *VFS]))
+    }
+    mdevs = {
+        uuid: Mdev(
+            uuid,
+            1,
+            draw(st.sampled_from([*GPUS, *VFS])),
+            type_name="GRID T4-1Q",
+            driver=draw(mostly("nvidia-vgpu-vfio", None)),
+            group=draw(mostly(uuid, None)),
+        )
+        for uuid in MDEVS
+    }
+    cdevs = all_but_a_few(IDS) if draw(st.booleans()) else None
+    return Snapshot(functions, mdevs, vfio_nodes=all_but_a_few([*IDS, "vfio"]), cdevs=cdevs)
+
+
+@settings(max_examples=1000)
+@given(snapshots(), st.sets(st.sampled_from(IDS), max_size=1))
+def test_the_suspects_are_the_devices_with_a_finding(snapshot, cordoned):
+    present = Discovery({}, TypeNames({})).devices(snapshot, Config())
+    cordons = {subject: Cordon("test", 0) for subject in cordoned}
+    assessment = Assessment(snapshot, Ledger(Boot("boot"), lambda: 0.0), cordons, Config())
+    assert checks.not_ready(present, snapshot) == {i for i in present if checks.of_present(present[i], snapshot)}
+    assert assessment.suspects(present) >= {i for i in present if assessment.of_present(present[i])}
+
+
+PLAIN, FREE, MIG = "0000:d8:00.4", "0000:d8:00.5", "0000:d8:00.6"
+WITH_MDEVS, PASSED, MATE = "0000:86:00.4", "0000:86:00.5", "0000:99:00.0"
+
+
+def join_group(node, vf, driver):
+    node.plug(Part(MATE, "2020", "088000", "8086", driver=driver, group_with=vf))
+
+
+def attribute(vf, name, text):
+    return lambda node: write(node.directory(vf) / name, text)
+
+
+# Only the last step of each must show. None of them touches /dev/vfio, so nothing points the scanner to it.
+QUIET_CHANGES = {
+    "another type": [attribute(PLAIN, "nvidia/current_vgpu_type", "1153")],
+    "no type": [attribute(PLAIN, "nvidia/current_vgpu_type", "0")],
+    "a first type": [attribute(FREE, "nvidia/current_vgpu_type", "1150")],
+    "another MIG instance": [attribute(MIG, "nvidia/gpu_instance_id", "2")],
+    "unbound": [lambda node: node.unbind(WITH_MDEVS)],
+    "unbinding": [
+        lambda node: [(node.directory(PLAIN) / "driver").unlink(), (node.paths.pci_drivers / NVIDIA / PLAIN).unlink()]
+    ],
+    "no longer hosts mdevs": [lambda node: shutil.rmtree(node.directory(WITH_MDEVS) / "mdev_supported_types")],
+    "hosts mdevs again": [
+        lambda node: shutil.rmtree(node.directory(WITH_MDEVS) / "mdev_supported_types"),
+        attribute(WITH_MDEVS, "mdev_supported_types/nvidia-230/name", "GRID T4-1Q"),
+    ],
+    "a blocker joins": [lambda node: join_group(node, PLAIN, "nvme")],
+    "a member turns blocker": [lambda node: join_group(node, PASSED, None), lambda node: node.bind(MATE, "nvme")],
+    "a blocker lets go": [lambda node: join_group(node, PLAIN, "nvme"), lambda node: node.unbind(MATE)],
+}
+
+
+@pytest.fixture
+def node(scratch):
+    node = FakeNode.create(scratch)
+    presets.l40s_host(node, "0000:d8:00.0", [1150, 0, 0])
+    node.set_vgpu_type(MIG, 1150, instance=1)
+    gpu = presets.card("0000:86:00.0", driver=NVIDIA, total_vfs=2)
+    node.plug(gpu, *presets.virtual_functions(gpu, 2, mdev_types=presets.T4_TYPES))
+    node.unbind(PASSED)
+    node.bind(PASSED, "vfio-pci")
+    return node
+
+
+async def vfs_seen_by(scanner):
+    return {address: one for address, one in (await scanner.scan()).functions.items() if one.physfn}
+
+
+@pytest.mark.parametrize("steps", QUIET_CHANGES.values(), ids=QUIET_CHANGES)
+def test_the_next_check_sees_a_change_to_a_vf_as_a_new_scanner_would(node, steps):
+    async def story():
+        scanner = Scanner(node.paths)
+        await scanner.scan()
+        for step in steps:
+            before = await vfs_seen_by(scanner)
+            step(node)
+        assert before != await vfs_seen_by(scanner) == await vfs_seen_by(Scanner(node.paths))
+
+    asyncio.run(story())
+
+
+def test_a_vfs_corrected_numa_node_shows_within_five_checks(node):
+    async def story():
+        scanner = Scanner(node.paths)
+        await scanner.scan()
+        write(node.directory(PLAIN) / "numa_node", "3")
+        return [(await vfs_seen_by(scanner))[PLAIN].numa for _ in range(5)]
+
+    assert asyncio.run(story())[-1] == 3
+
+
+def test_a_vf_whose_type_turns_garbled_and_back_is_followed(node):
+    async def story():
+        scanner, troubles = Scanner(node.paths), []
+        for text in ("1150", "11?50", "1150"):
+            write(node.directory(PLAIN) / "nvidia/current_vgpu_type", text)
+            troubles.append((await vfs_seen_by(scanner))[PLAIN].trouble is not None)
+        return troubles
+
+    assert asyncio.run(story()) == [False, True, False]
+
+
+def test_an_allocation_expires_on_time_behind_one_that_was_repeated(scratch):
+    now = 0.0
+    claims, first, second = Claims(scratch, set(), lambda: now), ("r", "a"), ("r", "b")
+    claims.allocated([first, second])
+    now = 20.0
+    claims.allocated([first])
+    assert not claims.refresh()
+    now = 31.0
+    assert claims.refresh() and list(claims.current()) == [first]
