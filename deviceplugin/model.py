@@ -32,7 +32,7 @@ def finding(reason: str, subject: str, message: str) -> Finding:
     return Finding(reason, message, subject, REASONS[reason].severity)
 
 
-# A record that is not `gc` can be part of no cycle, and thousands of them would lengthen each collection.
+# gc=False: it can be part of no cycle, and thousands of them would lengthen each collection.
 class Device(Struct, frozen=True, gc=False):
     id: str  # a PCI address or an mdev's UUID
     kind: Kind

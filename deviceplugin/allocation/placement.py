@@ -1,7 +1,7 @@
 """The answer to GetPreferredAllocation. Pure and deterministic."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from operator import attrgetter
 
 from deviceplugin.addresses import first_function
@@ -27,25 +27,12 @@ def prefer(
     is_held: IsHeld = attrgetter("holder"),
 ) -> list[str]:
     """`just_given` are the devices that the container being admitted has so far, latest first."""
-    offers = inventory.resources.get(resource, {})
     musts = dict.fromkeys(required)
     chosen = list(musts)
     if len(chosen) >= size:
         return chosen
-    others = set(available)
-    others.difference_update(musts)
-    usable: list[Offer] = []
-    busy: list[Offer] = []
-    for listed_id, offer in offers.items():
-        if not offer.healthy:
-            continue
-        if listed_id not in others:
-            if listed_id not in musts:
-                busy.append(offer)
-        elif not offer.withdraw_when_free:
-            usable.append(offer)
-    taken = [offer for offer in map(offers.get, musts) if offer is not None]
-    usable.sort(key=attrgetter("listed_id"))  # quick, since the engine's are in order already
+    free = set(available)
+    taken, usable, busy = _sort_out(inventory.resources.get(resource, {}), musts, free)
     wanted = min(size - len(musts), len(usable))
     if wanted > 0 and not usable[0].device.is_vgpu and len(usable) + len(taken) <= _MAX_FOR_TREE:
         chosen += _by_topology(inventory, usable, taken, wanted, just_given, is_held)
@@ -57,8 +44,24 @@ def prefer(
         chosen += [by_device[device.id].listed_id for device in _by_sharing(usable, taken, busy, wanted, spread)]
     if len(chosen) < size:
         # Allocate will refuse these, but an answer is owed.
-        chosen += sorted(others.difference(chosen))[: size - len(chosen)]
+        chosen += sorted(free.difference(chosen))[: size - len(chosen)]
     return chosen
+
+
+def _sort_out(
+    offers: Mapping[str, Offer], musts: Container[str], free: Container[str]
+) -> tuple[list[Offer], list[Offer], list[Offer]]:
+    """Those required, those to choose from, and those in use. One walk, for there may be thousands."""
+    taken, usable, busy = [], [], []
+    for listed_id, offer in offers.items():
+        if listed_id in musts:
+            taken.append(offer)
+        elif offer.healthy and listed_id not in free:
+            busy.append(offer)
+        elif offer.healthy and not offer.withdraw_when_free:
+            usable.append(offer)
+    usable.sort(key=attrgetter("listed_id"))  # quick, since the engine's are in order already
+    return taken, usable, busy
 
 
 def _by_topology(

@@ -50,7 +50,7 @@ class Assessment:
         return [found for _, found in self._by_subject.get(address, ())]
 
     def suspects(self, present: Mapping[str, Device]) -> set[str]:
-        """Every device for which `of_present` finds anything, and perhaps more, at a tenth of the cost of asking."""
+        """Every device for which `of_present` finds anything, and perhaps more. Cheaper than asking about each."""
         hosts = {device.gpu for device in present.values() if device.kind is not _PASSTHROUGH}
         hosts.update(device.parent for device in present.values() if device.parent and device.parent != device.gpu)
         subjects = self._by_subject.keys() | filter(self._of_host, hosts)

@@ -1,4 +1,4 @@
-"""Shows with one read that a VF is as it was. Reading it whole takes ten, and a node has hundreds."""
+"""Shows with one read that a VF is as it was. Reading it whole costs five times as much, and a node has hundreds."""
 
 import os
 
@@ -23,7 +23,7 @@ class VfGlance:
 
     def is_unchanged(self, vf: Function, numa_due: bool) -> bool:
         """False when in doubt."""
-        if vf.trouble or vf.mig_instance is not None or not self._keeps_driver(vf):
+        if vf.trouble or vf.blockers or vf.mig_instance is not None or not self._keeps_driver(vf):
             return False
         if (vf.vgpu_type or sysfs.is_vfio_driver(vf.driver)) and vf.address not in self.alone:
             return False
