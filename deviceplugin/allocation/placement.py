@@ -102,6 +102,6 @@ def _by_sharing(usable: list[Offer], taken: list[Offer], busy: list[Offer], want
     devices = [offer.device for offer in taken]
     for warned in (False, True):
         if missing := wanted + len(taken) - len(devices):
-            tier = [offer.device for offer in usable if (not offer.findings) is not warned]
+            tier = [offer.device for offer in usable if bool(offer.findings) is warned]
             devices += sharing.choose(tier, devices, missing, in_use, spread)
     return devices[len(taken) :]

@@ -88,7 +88,7 @@ def _vgpu_manager(survey: Survey) -> Iterator[Result]:
 
 def _nvml(survey: Survey) -> Iterator[Result]:
     excluded = {found.subject for found in survey.status.not_offered if found.reason == reasons.EXCLUDED}
-    gpus = [f.address for f in survey.snapshot.functions.values() if f.is_gpu and f.driver == NVIDIA_DRIVER]
+    gpus = [gpu.address for gpu in survey.snapshot.gpus if gpu.driver == NVIDIA_DRIVER]
     nvml = _source(survey, "nvml")
     if not set(gpus) - excluded:
         yield Result("nvml", "ok", "not needed: no GPU that the plugin manages is on NVIDIA's driver")

@@ -30,7 +30,7 @@ class MdevScanner:
             del self.mdevs[uuid]
         self.foreign = set()
         type_names: dict[str, str] = {}
-        bound = self._bound_by_driver() if full else {}
+        bound = sysfs.bound_devices(self._drivers)
         for uuid, inode in listing.items():
             known = self.mdevs.get(uuid)
             if known is None or known.inode != inode or known.type_name is None:
@@ -38,13 +38,9 @@ class MdevScanner:
             elif (
                 not known.driver
                 or is_stale(uuid, known.group)
-                or (full and (known.mig_instance is not None or uuid not in bound.get(known.driver, ())))
+                or (full and (known.mig_instance is not None or uuid not in bound(known.driver)))
             ):
                 self._refresh(known)
-
-    def _bound_by_driver(self) -> dict[str, set[str]]:
-        """An unbind that a VM blocks shows only in the driver links. One listing spares a look at each."""
-        return {driver: sysfs.name_set(f"{self._drivers}/{driver}") for driver in sysfs.names(self._drivers)}
 
     def _meet(self, uuid: str, inode: int, known: Mdev | None, type_names: dict[str, str]) -> None:
         directory = f"{self._devices}/{uuid}"

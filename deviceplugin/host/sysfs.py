@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Callable
 
 from deviceplugin.text import storable
 
@@ -35,6 +36,14 @@ def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
             return {entry.name: entry.inode() for entry in entries if entry.name.isascii()}
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return {}  # any other error is this process's trouble, and must not read as an empty bus
+
+
+def bound_devices(drivers_dir: str) -> Callable[[str], set[str]]:
+    """A driver's devices, listed once when first asked for. For one scan.
+
+    An unbind that a VM blocks shows only in the driver links. One listing spares a look at each.
+    """
+    return functools.cache(lambda driver: name_set(f"{drivers_dir}/{driver}"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -14,16 +14,16 @@ class VfGlance:
         self._devices = str(paths.pci_devices)
         self._drivers = str(paths.pci_drivers)
         self._guard = guard
-        self._bound: dict[str, set[str]] = {}
+        self._bound = sysfs.bound_devices(self._drivers)
         self.alone: set[str] = set()  # in its IOMMU group, so that no other device's driver can block it
 
     def begin(self) -> None:
         """For each scan."""
-        self._bound = {}
+        self._bound = sysfs.bound_devices(self._drivers)
 
     def is_unchanged(self, vf: Function, numa_due: bool) -> bool:
         """False when in doubt."""
-        if vf.trouble or vf.blockers or vf.mig_instance is not None or not self._keeps_driver(vf):
+        if vf.trouble or vf.blockers or vf.mig_instance is not None or vf.address not in self._bound(vf.driver or ""):
             return False
         if (vf.vgpu_type or sysfs.is_vfio_driver(vf.driver)) and vf.address not in self.alone:
             return False
@@ -39,9 +39,3 @@ class VfGlance:
         if vf.mdev_capable:
             return os.access(f"{directory}/mdev_supported_types", os.F_OK)
         return sysfs.is_vfio_driver(vf.driver)
-
-    def _keeps_driver(self, vf: Function) -> bool:
-        driver = vf.driver or ""
-        if driver not in self._bound:
-            self._bound[driver] = sysfs.name_set(f"{self._drivers}/{driver}")
-        return vf.address in self._bound[driver]

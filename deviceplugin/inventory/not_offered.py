@@ -8,7 +8,7 @@ from deviceplugin.discovery.devices import as_passthrough
 from deviceplugin.discovery.pools import Pools
 from deviceplugin.health.assessor import Assessment
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.model import COMPANION_CLASSES, Device, Finding, finding
+from deviceplugin.model import Device, Finding, finding
 
 
 def not_offered(
@@ -30,7 +30,7 @@ def not_offered(
             yield finding(reasons.UNREADABLE, device_id, trouble.message)
 
     idle = {gpu.address for gpu in snapshot.gpus if gpu.address not in listed}
-    in_service = {device.gpu for device in present.values() if device.pci_class not in COMPANION_CLASSES}
+    in_service = {device.gpu for device in present.values() if not device.is_companion}
     for address in sorted(idle - in_service):
         gpu = snapshot.functions[address]
         if pools.excludes(as_passthrough(gpu, {})):
