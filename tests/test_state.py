@@ -1,11 +1,13 @@
+import json
 import shutil
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from deviceplugin.sim import faults
 from deviceplugin.state import format as state_format
-from tests.rig import GPU_A, HOST_A, T4, T4_2Q, eventually
+from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually
 
 
 def test_format_version_1_opens_whole():
@@ -73,3 +75,33 @@ def test_state_that_vanishes_is_written_again(mixed):
     mixed.daemon.kill()
     mixed.start()
     assert mixed.reasons(GPU_A) == ["cordoned"]
+
+
+def test_a_record_that_this_release_does_not_know_costs_only_itself(mixed):
+    mixed.start()
+    mixed.ask("cordon", GPU_A, "stays")
+    faults.raise_xid(mixed.node, HOST_A, 119)
+    mixed.expect(T4_2Q, 4, 2)
+    mixed.daemon.stop()
+    path = mixed.state_dir / "state.json"
+    saved = json.loads(path.read_text())
+    saved["boot"]["faults"].insert(0, {"subject": GPU_B, "reason": "from-the-future", "message": ""})
+    saved["boot"]["later_faults"] = {"0": {"subject": GPU_B}}
+    saved["boot"]["link_widths"] = "another shape"
+    saved["cordons"][GPU_B] = ["another shape"]
+    saved["a_new_key"] = 1
+    path.write_text(json.dumps(saved))
+    (said,) = mixed.start().logs("left out of")
+    assert (mixed.kubelet.healthy(T4), mixed.kubelet.counts(T4_2Q)) == ({GPU_B}, (4, 2))
+    for record in ("from-the-future", "boot.later_faults.0", "boot.link_widths", f"cordons.{GPU_B}"):
+        assert record in said["message"]
+    (aside,) = mixed.state_dir.glob("state.json.set-aside-*")
+    assert json.loads(aside.read_text()) == saved
+
+
+def test_cordons_outlive_a_format_version_that_this_release_does_not_know(mixed):
+    mixed.state_dir.mkdir()
+    saved = {"version": 2, "cordons": {GPU_A: {"reason": "stays", "at": 1}}, "nvml_paused": True}
+    (mixed.state_dir / "state.json").write_text(json.dumps(saved))
+    assert mixed.start().logs("version 2")
+    assert mixed.kubelet.healthy(T4) == {GPU_B} and "paused" not in mixed.source("nvml").detail

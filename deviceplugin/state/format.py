@@ -1,13 +1,32 @@
-"""The saved state, format version 1. A new field needs a default; any other change needs a migration."""
+"""The saved state, format version 1.
 
-from typing import Annotated
+Release 0.1.0 discards the whole file, cordons included, over a version, a fault's reason or a value's type
+that it does not know. It ignores keys that it does not know. So, to keep the way back open, the version
+stays 1 and whatever is new goes under a new key, with a default.
+"""
+
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct, field
 
 from deviceplugin.reasons import REASONS
+from deviceplugin.state.salvage import salvage
 
 VERSION = 1
+
+# Never add to these: they are the reasons that release 0.1.0 accepts under `boot.faults`.
+_FIRST_REASONS = frozenset(
+    """
+    gone unbound no-iommu-group no-device-node group-not-viable group-in-use unreadable unchecked off-bus
+    aer-recovery-failed aer-recovered aer-errors link-narrowed reset-failed wake-failed xid-fatal xid-warning
+    earlier-fault recovery-action recovery-advised gpu-lost reset-required no-handle nvml-no-answer remap-failed
+    remap-pending retired-pages ecc-uncorrectable hw-slowdown mig-no-instances mig-mode-pending
+    vgpu-start-failed vgpu-starts-failing held-down cordoned no-gpu no-vfio no-driver host-driver vfs-disabled
+    no-vgpu vgpu-type-unnamed excluded
+    """.split()  # noqa: SIM905
+)
+_LATER_FAULTS = "later_faults"  # the others, by their place in the whole list
 
 
 class StateError(Exception):
@@ -86,23 +105,60 @@ class State(Struct):
     last_good_config: str | None = None
 
 
+class Opened(NamedTuple):
+    state: State
+    left_out: list[str]  # the records that this release cannot use
+    version: int
+
+
 class _Versioned(Struct):
     version: int
 
 
 def encode(state: State) -> bytes:
-    return msgspec.json.encode(state)
+    faults = state.boot.faults
+    later = {place: fault for place, fault in enumerate(faults) if fault.reason not in _FIRST_REASONS}
+    first = [fault for place, fault in enumerate(faults) if place not in later]
+    boot = msgspec.structs.asdict(state.boot) | {"faults": first, _LATER_FAULTS: later}
+    return msgspec.json.encode(msgspec.structs.asdict(state) | {"boot": boot})
 
 
 def decode(content: bytes) -> State:
+    state, _, version = open_records(content)
+    if version != VERSION:
+        raise StateError(_other_version(version))
+    return state
+
+
+def open_records(content: bytes) -> Opened:
+    """Raises StateError only if this is no state file at all."""
     try:
-        version = msgspec.json.decode(content, type=_Versioned).version
-        if version != VERSION:
-            raise StateError(f"its format is version {version}, and this release reads version {VERSION}")
-        state = msgspec.json.decode(content, type=State)
+        saved = msgspec.json.decode(content)
+        version = msgspec.convert(saved, _Versioned).version
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise StateError(str(error)) from error
-    for fault in state.boot.faults:
-        if fault.reason not in REASONS:
-            raise StateError(f"it has the unknown reason {fault.reason!r}")
-    return state
+    left_out: list[str] = []
+    if version != VERSION:
+        # A cordon can only withdraw a free device, so it is safe to honour whatever else has changed its meaning.
+        saved = {"cordons": saved.get("cordons", {})}
+        left_out.append(f"all but the cordons ({_other_version(version)})")
+    state: State = salvage(saved, State, (State, Boot), left_out)
+    faults = _with_later_faults(state.boot.faults, saved.get("boot"), left_out)
+    state.boot.faults = [fault for fault in faults if fault.reason in REASONS]
+    left_out += [f"the fault {fault.reason} on {fault.subject}" for fault in faults if fault.reason not in REASONS]
+    return Opened(state, left_out, version)
+
+
+def _with_later_faults(faults: list[Fault], boot: Any, left_out: list[str]) -> list[Fault]:
+    later = boot.get(_LATER_FAULTS, {}) if isinstance(boot, dict) else {}
+    where = f"boot.{_LATER_FAULTS}"
+    try:
+        for place, fault in sorted(salvage(later, dict[int, Fault], (), left_out, where).items()):
+            faults.insert(min(max(place, 0), len(faults)), fault)
+    except msgspec.ValidationError:
+        left_out.append(where)
+    return faults
+
+
+def _other_version(version: int) -> str:
+    return f"its format is version {version}, and this release reads version {VERSION}"

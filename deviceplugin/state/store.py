@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from deviceplugin import files
 from deviceplugin.model import Coverage
-from deviceplugin.state.format import State, StateError, decode, encode
-from deviceplugin.text import cause
+from deviceplugin.state.format import State, StateError, encode, open_records
+from deviceplugin.text import cause, some
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ _REST = 0.25  # between writes, whatever a tenant makes the kernel log
 def peek(state_dir: Path) -> State:
     """The saved state, or an empty one, without changing anything on disk."""
     try:
-        return decode(files.read_regular(state_dir / FILE_NAME, _MAX_SIZE))
+        return open_records(files.read_regular(state_dir / FILE_NAME, _MAX_SIZE)).state
     except (OSError, StateError):
         return State()
 
@@ -76,15 +78,23 @@ class Store:
 
     def _load(self) -> State:
         try:
-            return decode(files.read_regular(self._path, _MAX_SIZE))
+            state, left_out, _ = open_records(files.read_regular(self._path, _MAX_SIZE))
         except (FileNotFoundError, NotADirectoryError):
             return State()
         except (OSError, StateError) as error:
-            aside = self._path.with_name(f"{FILE_NAME}.set-aside-{time.time_ns()}")
-            try:
-                self._path.rename(aside)
-                outcome = f"it is set aside as {aside.name}"
-            except OSError as failure:
-                outcome = f"it could not be set aside ({cause(failure)})"
+            outcome = self._set_aside(Path.rename)
             _log.error("cannot use %s (%s); %s, with its cordons and faults", self._path, cause(error), outcome)
             return State()
+        if left_out:
+            # A copy, because the rest must outlive a crash before the next write.
+            outcome = self._set_aside(shutil.copy)
+            _log.warning("left out of %s: %s. The rest is in use, and %s", self._path, some(left_out), outcome)
+        return state
+
+    def _set_aside(self, keep: Callable[[Path, Path], object]) -> str:
+        aside = self._path.with_name(f"{FILE_NAME}.set-aside-{time.time_ns()}")
+        try:
+            keep(self._path, aside)
+        except OSError as failure:
+            return f"the file could not be set aside ({cause(failure)})"
+        return f"the file is set aside as {aside.name}"
