@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint generate test-manifests test-cluster test-kernel kind bench soak clean bytecode
+.PHONY: demo test lint generate test-compat test-manifests test-cluster test-kernel kind bench soak clean bytecode
 
 demo: .venv/runtime
 	$(BIN)/deviceplugin demo
@@ -14,6 +14,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-compat: .venv/dev
+	$(BIN)/pytest -n 2 tests/compat --ignore tests/compat/test_chart.py
+	hack/with-tools $(BIN)/pytest tests/compat/test_chart.py
 
 test-manifests: .venv/dev
 	hack/with-tools $(BIN)/pytest tests/manifests

@@ -43,6 +43,15 @@ def eventually(probe, expected=..., timeout=PATIENCE, every=0.02):
         time.sleep(every)
 
 
+def within(part, whole):
+    """Whether two JSON values are equal, but for keys that `whole` adds."""
+    if isinstance(part, dict):
+        return all(key in whole and within(value, whole[key]) for key, value in part.items())
+    if isinstance(part, list):
+        return len(part) == len(whole) and all(map(within, part, whole))
+    return part == whole
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

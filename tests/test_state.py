@@ -7,20 +7,12 @@ import pytest
 
 from deviceplugin.sim import faults
 from deviceplugin.state import format as state_format
-from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually
+from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually, within
 
 
 def test_format_version_1_opens_whole():
     """The sample stands for what users have on disk. Never edit it."""
     saved = Path("tests/samples/state-v1.json").read_bytes()
-
-    def within(part, whole):
-        if isinstance(part, dict):
-            return all(key in whole and within(value, whole[key]) for key, value in part.items())
-        if isinstance(part, list):
-            return len(part) == len(whole) and all(map(within, part, whole))
-        return part == whole
-
     reopened = state_format.encode(state_format.decode(saved))
     assert within(msgspec.json.decode(saved), msgspec.json.decode(reopened))
 

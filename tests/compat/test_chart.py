@@ -1,0 +1,52 @@
+"""A release's chart values and kustomizations still give what they gave. Needs helm and kubectl."""
+
+import yaml
+
+from tests.manifests.test_manifests import objects, output
+
+# A value other than the default, for every key of the released values.yaml.
+CHANGED = {
+    "namespace": "gpus",
+    "image": {"repository": "example.com/a", "tag": "7", "pullPolicy": "Always", "pullSecrets": [{"name": "a"}]},
+    "config": "repair: dry-run",
+    "privileged": True,
+    "driverRoot": "/run/nvidia/driver",
+    "kubeletRoot": "/data/kubelet",
+    "stateDir": "/data/state",
+    "httpPort": 1234,
+    "kubeApi": False,
+    "admissionPolicy": False,
+    "openshift": True,
+    "monitoring": True,
+    "nodeSelector": {"gpu": "yes"},
+    "tolerations": [{"operator": "Exists"}],
+    "resources": {"limits": {"memory": "1Gi"}},
+}
+
+
+def facts(value, path=()):
+    """Each value with its path. A list may gain entries anywhere, and a file of rules or panels may be rewritten."""
+    if isinstance(value, dict):
+        inner = ((key, item) for key, item in value.items() if key not in ("groups", "kubevirt-gpu-plugin.json"))
+    elif isinstance(value, list):
+        inner = ((item.get("name") if isinstance(item, dict) else None, item) for item in value)
+    else:
+        return {(*path, value)}
+    return {fact for key, item in inner for fact in facts(item, (*path, key))}
+
+
+def test_each_released_value_renders_what_it_did(released, current, tmp_path):
+    assert CHANGED.keys() == yaml.safe_load((released.tree / "manifests/chart/values.yaml").read_text()).keys()
+    for values in ({}, CHANGED, *({key: value} for key, value in CHANGED.items())):
+        (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
+        helm = ("helm", "template", "-n", "kube-system", "-f", tmp_path / "values.yaml")
+        old, new = (objects(output(*helm, one.tree / "manifests/chart")) for one in (released, current))
+        assert old.keys() == new.keys() and facts(old) - facts(new) == set(), values
+
+
+def test_each_released_kustomization_renders_what_it_did(released, current):
+    variants = [path.parent.name for path in released.tree.glob("manifests/*/kustomization.yaml")]
+    assert "default" in variants
+    for variant in variants:
+        old, new = (output("kubectl", "kustomize", one.tree / "manifests" / variant) for one in (released, current))
+        assert facts(objects(old)) - facts(objects(new)) == set(), variant
