@@ -31,6 +31,7 @@ class Reason(NamedTuple):
 # What each source of findings needs.
 PRIVILEGE = {
     "sysfs": "none",
+    "sysfs, processes": "none; the node's PIDs for a vGPU",
     "uevents": "none",
     "daemon": "none",
     "kernel log": "read `/dev/kmsg`",
@@ -43,6 +44,7 @@ REASONS: dict[str, Reason] = {}
 
 _BAD, _WARN = Severity.UNHEALTHY, Severity.WARNING
 _EVIDENCE = "reboot, removal and return, `clear`"
+_ANSWERS = f"its answering again, {_EVIDENCE}"
 _NEXT_POLL = "a poll without it"
 _EXPIRY = "`timings.warningLasts`, `clear`"
 _RESET = "Stop the GPU's VMs and reset it (nvidia-smi --gpu-reset), or reboot the node."
@@ -76,6 +78,38 @@ GROUP_NOT_VIABLE = _add(
 GROUP_IN_USE = _add(
     "group-in-use", Nature.STRUCTURAL, _BAD, "daemon", "A pod holds another GPU of its IOMMU group",
     "that GPU's release", "Request the group's GPUs in one VM, or enable ACS to split the group.")
+OPEN_ELSEWHERE = _add(
+    "open-elsewhere", Nature.OTHER, _BAD, "sysfs, processes", "No pod holds it, yet something has its IOMMU group open",
+    "its closing", "Find the process (ls -l /proc/*/fd | grep /dev/vfio/), often a QEMU that outlived its pod, and "
+    "stop it if nobody needs it.")
+PCI_DOMAIN = _add(
+    "pci-domain", Nature.OTHER, _BAD, "sysfs", "Its PCI domain has over four digits, which KubeVirt cannot parse",
+    "another address", "Turn off Intel VMD for its slot, or have the hypervisor give it a shorter domain.")
+DIRECT_MAPPING = _add(
+    "direct-mapping", Nature.OTHER, _BAD, "sysfs", "The firmware demands a 1:1 mapping in its IOMMU group",
+    "a boot without the demand", "Update the firmware, or turn off the feature that reserves memory for this slot. "
+    "If your kernel allows such devices, lower this reason's severity.")
+NO_INTERRUPT_REMAPPING = _add(
+    "no-interrupt-remapping", Nature.OTHER, _BAD, "sysfs", "Interrupts are not remapped, so VFIO refuses PCI devices",
+    "a boot with remapping", "Enable interrupt remapping in the firmware, remove intremap=off, and reboot.")
+NO_IOMMU_BACKEND = _add(
+    "no-iommu-backend", Nature.OTHER, _BAD, "sysfs", "VFIO has no IOMMU backend", "loading one",
+    "Run modprobe vfio_iommu_type1.")
+ACS_OFF = _add(
+    "acs-off", Nature.OTHER, _BAD, "sysfs", "A VF shares an IOMMU group with its card, whose DMA a VM would take over",
+    "a group of its own", "Enable ACS and ARI in the firmware (AER too on AMD), then reboot.")
+VF_TOKEN = _add(
+    "vf-token-needed", Nature.OTHER, _BAD, "sysfs", "A VF's card is on vfio-pci, and KubeVirt passes no VF token",
+    "the card leaving vfio-pci", "Disable the card's VFs, or host them from NVIDIA's driver.")
+BAR_UNASSIGNED = _add(
+    "bar-unassigned", Nature.OTHER, _BAD, "sysfs", "The kernel found no room for one of its BARs", "its assignment",
+    "Enable Above 4G decoding in the firmware, or boot with pci=realloc.")
+BAR_IN_USE = _add(
+    "bar-in-use", Nature.OTHER, _BAD, "sysfs", "The host's boot framebuffer holds one of its BARs", "its release",
+    "Boot from another display, or with initcall_blacklist=sysfb_init, which blanks the node's console.")
+BARS_LOST = _add(
+    "bars-lost", Nature.PRECAUTION, _BAD, "sysfs", "A reset or power loss cleared its BARs, and nothing restored them",
+    "their return", "Remove and rescan the GPU, or reboot.")
 UNREADABLE = _add(
     "unreadable", Nature.OTHER, _BAD, "sysfs", "A read has hung for 10 s, or its model or vGPU type is unreadable",
     "a good read", "Look in the kernel log for a stuck reset, unbind or driver.")
@@ -87,8 +121,12 @@ OFF_BUS = _add(
     "Remove and rescan the GPU, or power-cycle the node. If it recurs, check power, riser and cooling.")
 AER_FAILED = _add(
     "aer-recovery-failed", Nature.HARDWARE, _BAD, "uevents, kernel log",
-    "The kernel could not recover from a PCIe error", f"a later recovery, {_EVIDENCE}",
+    "The kernel could not recover from a fatal PCIe error", f"a later recovery, {_EVIDENCE}",
     "Remove and rescan the GPU, or reboot. If it recurs, reseat the card.")
+AER_UNHANDLED = _add(
+    "aer-unhandled", Nature.HARDWARE, _WARN, "uevents, kernel log",
+    "A non-fatal PCIe error, on a card whose driver has no error handler", _EXPIRY,
+    "Nothing was reset, and the GPU may be well. If it recurs, reseat the card and check its riser.")
 AER_RECOVERED = _add(
     "aer-recovered", Nature.HARDWARE, _WARN, "uevents, kernel log", "The kernel recovered from a PCIe error",
     _EXPIRY, "If it recurs, reseat the card and check its riser.")
@@ -99,14 +137,22 @@ LINK_NARROWED = _add(
     "link-narrowed", Nature.HARDWARE, _WARN, "sysfs", "The link has fewer lanes than earlier in this boot",
     "the width returning, `clear`", "Reseat the card and check its riser.")
 RESET_FAILED = _add(
-    "reset-failed", Nature.HARDWARE, _BAD, "kernel log", "The device did not come back from a reset", _EVIDENCE,
+    "reset-failed", Nature.HARDWARE, _BAD, "kernel log", "The device did not come back from a reset", _ANSWERS,
     "Remove and rescan the GPU, or power-cycle the node.")
 WAKE_FAILED = _add(
-    "wake-failed", Nature.HARDWARE, _BAD, "kernel log", "The kernel could not wake the device", _EVIDENCE,
+    "wake-failed", Nature.HARDWARE, _BAD, "kernel log", "The kernel could not wake the device", _ANSWERS,
     "Remove and rescan the GPU, or power-cycle the node. vfio-pci.disable_idle_d3=1 keeps GPUs awake.")
 XID_FATAL = _add(
     "xid-fatal", Nature.HARDWARE, _BAD, "kernel log, NVML", "An Xid that calls for a reset or reboot",
     f"the recovery action returning to none, {_EVIDENCE}", f"{_RESET} Then run deviceplugin clear.")
+NVLINK_FATAL = _add(
+    "nvlink-fatal", Nature.HARDWARE, _BAD, "kernel log", "An NVLink Xid (144 to 150) that says `Fatal`",
+    f"the recovery action returning to none, {_EVIDENCE}",
+    f"{_RESET} Then run deviceplugin clear. If it recurs, have the link and its NVSwitch checked.")
+INIT_FAILED = _add(
+    "init-failed", Nature.HARDWARE, _BAD, "kernel log", "NVIDIA's driver could not start the GPU (`RmInitAdapter`)",
+    f"an answer to NVML, leaving the driver, {_EVIDENCE}",
+    "Read the NVRM lines before it in the kernel log, check the power cables, and power-cycle the node.")
 XID_WARNING = _add(
     "xid-warning", Nature.HARDWARE, _WARN, "kernel log, NVML", "An Xid that is unknown or needs a look", _EXPIRY,
     "Look the number up in NVIDIA's Xid catalogue.")
@@ -116,6 +162,10 @@ EARLIER_FAULT = _add(
 RECOVERY_ACTION = _add(
     "recovery-action", Nature.HARDWARE, _BAD, "kernel log, NVML", "The driver asks for a reset or reboot",
     f"the action returning to none, {_EVIDENCE}", _RESET)
+DRAIN_AND_RESET = _add(
+    "drain-and-reset", Nature.PRECAUTION, _BAD, "kernel log, NVML",
+    "The driver has contained an error, and asks for a reset once running work has ended",
+    f"the action returning to none, {_EVIDENCE}", "Reset the GPU when its VMs have stopped.")
 RECOVERY_ADVISED = _add(
     "recovery-advised", Nature.HARDWARE, _WARN, "kernel log, NVML", "The driver asks for a lesser action",
     f"the action returning to none, {_EVIDENCE}", "See GPU Recovery Action in nvidia-smi -q.")
@@ -152,10 +202,10 @@ MIG_PENDING = _add(
     "mig-mode-pending", Nature.OTHER, _WARN, "NVML", "A change of MIG mode waits for a reset", _NEXT_POLL, _RESET)
 START_FAILED = _add(
     "vgpu-start-failed", Nature.OTHER, _BAD, "kernel log", "This vGPU failed to start",
-    "`timings.failedStartLasts`, `clear`", "Read the vGPU manager's log: journalctl -u nvidia-vgpu-mgr.")
+    "`timings.failedStartLasts`, `clear`", "Read the vGPU manager's log: journalctl -t nvidia-vgpu-mgr.")
 STARTS_FAILING = _add(
-    "vgpu-starts-failing", Nature.PRECAUTION, _BAD, "kernel log", "Three failed starts on its GPU in ten minutes",
-    "`timings.failedStartLasts`, `clear`", "Check the vGPU manager: systemctl status nvidia-vgpu-mgr.")
+    "vgpu-starts-failing", Nature.PRECAUTION, _BAD, "kernel log", "Three of its GPU's vGPUs failed to start in 10 min",
+    "`timings.failedStartLasts`, `clear`", "Check the vGPU manager's log: journalctl -t nvidia-vgpu-mgr.")
 HELD_DOWN = _add(
     "held-down", Nature.PRECAUTION, _BAD, "daemon", "Three hardware faults in ten minutes",
     "30 s, doubling to 30 min; `clear`", "Find the cause of the repeated faults, or run deviceplugin clear.")
@@ -186,4 +236,4 @@ EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the excl
 def configurable(code: str) -> bool:
     """Xids have severities of their own, by number."""
     fixed = REASONS[code].nature in (Nature.STRUCTURAL, Nature.NOTICE)
-    return not fixed and code not in (CORDONED, XID_FATAL, XID_WARNING)
+    return not fixed and code not in (CORDONED, XID_FATAL, XID_WARNING, NVLINK_FATAL)

@@ -1,6 +1,7 @@
 """Just enough of a Kubernetes API server to receive events and a Node's condition."""
 
 import json
+import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -26,12 +27,20 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class FakeApi(ThreadingHTTPServer):
-    def __init__(self, kubeconfig):
+    """With `tls`, a certificate, its key and the CA that the client is given, it speaks HTTPS."""
+
+    def __init__(self, kubeconfig, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        cluster = {"server": f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"}
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*tls[:2])
+            self.socket = context.wrap_socket(self.socket, server_side=True)
+            cluster["certificate-authority"] = str(tls[2])
         self.writes, self.status, self.answering = [], 200, threading.Event()
         self.answering.set()
         config = {
-            "clusters": [{"name": "fake", "cluster": {"server": f"http://127.0.0.1:{self.server_port}"}}],
+            "clusters": [{"name": "fake", "cluster": cluster}],
             "users": [{"name": "fake", "user": {"token": "fake"}}],
             "contexts": [{"name": "fake", "context": {"cluster": "fake", "user": "fake"}}],
             "current-context": "fake",

@@ -202,3 +202,13 @@ def test_with_no_last_good_file_it_exits_2_and_registers_nothing(mixed, text, sa
 def test_a_flag_wins_over_the_file(mixed):
     mixed.start("--repair=off", config="repair: on")
     assert mixed.source("repair").state == "off"
+
+
+def test_cdev_nodes_are_accepted_with_a_warning_wherever_an_operator_looks(mixed):
+    warning = "starts no KubeVirt VM"
+    daemon = mixed.start(config="vfioNodes: cdev")
+    checked = mixed.cli("config", "check")
+    assert checked.returncode == 0 and warning in checked.stdout + checked.stderr
+    assert warning in mixed.cli("doctor").stdout and len(daemon.logs(warning)) == 1
+    mixed.configure("vfioNodes: both")
+    eventually(lambda: mixed.status().config_warnings, [])

@@ -23,6 +23,12 @@ def test_its_commands_change_what_the_daemon_reports(mixed, built_nvml):
         (["fault", GPU_A, "aer-fatal"], ["link-narrowed", "aer-errors"]),
         (["remove", GPU_A], ["gone"]),
         (["rescan"], []),
+        (["open", GPU_A], ["open-elsewhere"]),
+        (["open", GPU_A, "--close"], []),
+        (["firmware", GPU_A, "direct-mapping"], ["direct-mapping"]),
+        (["pcie-error", GPU_A], ["direct-mapping", "aer-recovered", "aer-errors"]),
+        (["remove", GPU_A], ["gone"]),
+        (["rescan"], []),
         (["fault", GPU_A, "wake-failed"], ["wake-failed"]),
     ]:
         sim(*command)

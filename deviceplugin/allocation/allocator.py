@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from deviceplugin.allocation import placement
+from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.allocation.nodes import NodeFinder, NotReady
 from deviceplugin.discovery.names import variable
 from deviceplugin.health import checks
@@ -12,19 +13,37 @@ from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import ADMISSION_TAKES, Claim
 from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
 from deviceplugin.model import Finding, Kind, Offer
+from deviceplugin.reasons import Severity
 
 
 class Allocator:
-    """`reconsider` recomputes and publishes the inventory at once; `rescan` asks for a look at the host."""
+    """`reconsider` recomputes and publishes the inventory at once.
+
+    `rescan` asks for a look at the host, and `reread` for one that reads the device named.
+    """
 
     def __init__(
-        self, engine: Engine, paths: HostPaths, reconsider: Callable[[], None], rescan: Callable[[], None]
+        self,
+        engine: Engine,
+        paths: HostPaths,
+        reconsider: Callable[[], None],
+        rescan: Callable[[], None],
+        reread: Callable[[str], None] | None = None,
     ) -> None:
         self._engine = engine
         self._finder = NodeFinder(paths)
+        self._last_look = LastLook(paths)
         self._reconsider = reconsider
         self._rescan = rescan
+        self._reread = reread or (lambda _: rescan())
         self._changed_lists_at = float("-inf")
+
+    async def prepare(self, resource: str, containers: Sequence[Sequence[str]]) -> None:
+        offers = {offer.device.id: offer for ids in containers for offer in (self._offer(resource, i) for i in ids)}
+        vfs = [offer.device for offer in offers.values() if offer.healthy and offer.device.kind is Kind.SRIOV]
+        if vfs and (found := await self._last_look.changed_type(vfs)):
+            self._reread(found.subject)
+            raise _refusal(offers[found.subject], [found])
 
     def allocate(self, resource: str, containers: Sequence[Sequence[str]]) -> list[Grant]:
         claims = self._engine.claims
@@ -112,6 +131,11 @@ class Allocator:
                 held = self._claim_on(mate) or mate in other_containers
                 if held and mate not in offers:
                     raise _refusal(offer, [checks.group_in_use(offer.device, mate.device.id)])
+            engine = self._engine
+            found = self._last_look.open_elsewhere(offer.device, engine.snapshot, engine.state.boot.idle_counts)
+            if found and engine.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
+                self._rescan()
+                raise _refusal(offer, [found])
 
     def _grant(self, resource: str, offers: list[Offer]) -> Grant:
         # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.

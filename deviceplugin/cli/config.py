@@ -5,6 +5,7 @@ import click
 from deviceplugin.cli.options import BadInput, output_option
 from deviceplugin.cli.output import print_json
 from deviceplugin.config import load
+from deviceplugin.config.cautions import cautions
 from deviceplugin.config.json_schema import json_schema
 from deviceplugin.config.schema import ConfigError
 from deviceplugin.text import printable
@@ -30,9 +31,11 @@ def check(file: Path, output: str) -> None:
             print_json({"ok": False, "error": str(error)})
         raise BadInput(f"{file}: {error}") from error
     if output == "json":
-        print_json({"ok": True, "config": parsed})
+        print_json({"ok": True, "config": parsed, "warnings": cautions(parsed)})
     else:
         click.echo(printable(f"{file} is valid"))
+        for caution in cautions(parsed):
+            click.echo(f"Warning: {caution}", err=True)
 
 
 @config.command()

@@ -151,11 +151,35 @@ def xid(device: str, number: int, instance: int | None) -> None:
 @_device
 @click.argument("kind", type=click.Choice([*faults.KERNEL_MESSAGES, *(f"aer-{kind}" for kind in AER_TOTALS)]))
 def fault(device: str, kind: str) -> None:
-    """Log a failed reset, wake, vGPU start or PCIe recovery, or count a PCIe error."""
+    """Log a failed reset, wake, GPU or vGPU start or PCIe recovery, or count a PCIe error."""
     if kind in faults.KERNEL_MESSAGES:
         faults.log_fault(_node(), kind, device)
     else:
         faults.count_aer_error(_node(), device, kind.removeprefix("aer-"))
+
+
+@sim.command("pcie-error")
+@_device
+@click.option("--fatal", is_flag=True, help="The kernel then resets the link.")
+def pcie_error(device: str, fatal: bool) -> None:
+    """Raise an uncorrectable PCIe error, with all that the kernel does about it."""
+    faults.raise_pcie_error(_node(), device, fatal)
+
+
+@sim.command("open")
+@_device
+@click.option("--close", is_flag=True, help="Undo it.")
+def open_device(device: str, close: bool) -> None:
+    """Open a passthrough device, as a QEMU outside Kubernetes would."""
+    faults.set_open(_node(), device, not close)
+
+
+@sim.command()
+@_device
+@click.argument("kind", type=click.Choice(["direct-mapping", "bar-unassigned"]))
+def firmware(device: str, kind: str) -> None:
+    """Have the firmware demand a 1:1 mapping, or leave no room for a BAR."""
+    (faults.demand_direct_mapping if kind == "direct-mapping" else faults.leave_bar_unassigned)(_node(), device)
 
 
 @sim.command("link-width")
@@ -174,7 +198,7 @@ def nvml(key: str, value: str, gpu: str | None) -> None:
     """Set what a stand-in NVML library answers, building it if need be.
 
     VALUE is a number, `hang` or `crash`. For init, handle, query and register the number is an NVML
-    status: 0 success, 4 no permission, 9 driver not loaded, 15 GPU lost, 18 mismatch, 999 unknown.
+    status: 0 success, 4 no permission, 6 not found, 9 no driver, 15 GPU lost, 18 mismatch, 999 unknown.
     """
     if (key == "init") != (gpu is None) or not (value.isdecimal() or value in ("hang", "crash")):
         raise SimError("give --gpu for every key but init, and a number, hang or crash as the value")

@@ -36,7 +36,7 @@ def _check_reasons(config: Config) -> None:
         if code not in reasons.REASONS:
             raise ConfigError(f"{key}: unknown reason; did you mean {nearest(code, CONFIGURABLE_REASONS)!r}?")
         if code not in CONFIGURABLE_REASONS:
-            hint = "; set it by number under severity.xids" if code.startswith("xid") else ""
+            hint = "; set it by number under severity.xids" if code.startswith(("xid", "nvlink")) else ""
             raise ConfigError(f"{key}: this reason's severity is fixed{hint}")
 
 

@@ -52,6 +52,11 @@ class Severities(_Section, frozen=True):
     reasons: dict[str, Severity] = {}
     xids: dict[int, Severity] = {}
 
+    def of(self, reason: str, default: Severity) -> Severity:
+        # A setting for recovery-action has always covered the drain, which now has a reason of its own.
+        inherited = self.reasons.get(reasons.RECOVERY_ACTION) if reason == reasons.DRAIN_AND_RESET else None
+        return self.reasons.get(reason, inherited or default)
+
 
 class Timings(_Section, frozen=True):
     """Durations such as 500ms, 2s or 5m. A bare number is seconds."""
@@ -67,6 +72,7 @@ class Timings(_Section, frozen=True):
     repair_backoff: Duration = Duration(10)
     repair_deadline: Period = Period(60)
     kubelet_warm_up: Duration = Duration(20)
+    driver_quiet: Duration = Duration(20)
 
 
 class Config(_Section, frozen=True):

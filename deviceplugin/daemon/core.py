@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from deviceplugin.allocation.allocator import Allocator
+from deviceplugin.config.cautions import cautions
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.daemon import commands
@@ -25,6 +26,7 @@ from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.kubelet.endpoints import Endpoints
 from deviceplugin.kubelet.lock import NodeLock
+from deviceplugin.logs import fields
 from deviceplugin.model import Coverage, Inventory
 from deviceplugin.report import status
 from deviceplugin.report.admin import AdminServer, Reply, Request
@@ -73,7 +75,8 @@ class Daemon:
         self._nvml = NvmlService(settings, engine, self._on_reading, self._incidents.from_nvml)
         self._repair = RepairService(settings, engine, telemetry, wakeup.scan_everything)
         self._holders = HoldersService(settings, engine, wakeup.reconsider)
-        self.endpoints = Endpoints(settings.plugin_dir, Allocator(engine, paths, self._publish, wakeup.scan), telemetry)
+        allocator = Allocator(engine, paths, self._publish, wakeup.scan, wakeup.scan)
+        self.endpoints = Endpoints(settings.plugin_dir, allocator, telemetry)
         self._admin = AdminServer(settings.state_dir, self._command)
         self._cluster = _cluster_reporter(settings)
         self._coverage_log = CoverageLog()
@@ -141,9 +144,13 @@ class Daemon:
             self._file_events.maintain()
         self._config.refresh()
         reconfigured, engine.config = engine.config is not self._config.config, self._config.config
+        if reconfigured or not self.has_listed:
+            for caution in cautions(engine.config):
+                _log.warning("%s", caution, extra=fields(source="config"))
         if due.scan or reconfigured:
             started = time.perf_counter()
-            engine.see(await self._scanner.scan(due.full, due.named, engine.config.vfio_nodes == "cdev"))
+            named = due.named | self._incidents.subjects
+            engine.see(await self._scanner.scan(due.full, named, engine.config.vfio_nodes == "cdev"))
             self._telemetry.scanned(due.full, time.perf_counter() - started)
             if self._incidents.apply(self._kernel_log.readable):
                 self._nvml.poller.prompt()
@@ -215,6 +222,8 @@ class Daemon:
             self._wakeup.scan_everything()
         else:
             self._incidents.from_uevent(event)
+            if event.action in ("bind", "unbind"):
+                self._nvml.quiet.rebound(event.device)
             self._wakeup.scan(event.device)
 
     def _on_reading(self, reading: Reading) -> None:

@@ -24,6 +24,11 @@ class IncidentQueue:
         self._cursor = engine.state.boot.log_cursor
         self._log_opened = False
 
+    @property
+    def subjects(self) -> set[str]:
+        """The devices to read afresh, because what an incident means depends on how they are now."""
+        return {incident.subject for incident, _ in self._waiting if incident.what is not What.XID}
+
     def from_log(self, records: list[Record], backlog: bool) -> None:
         history = backlog and not self._engine.state.follows_kernel_log
         self._log_opened |= backlog
@@ -46,7 +51,7 @@ class IncidentQueue:
 
     def _matters(self, incident: Incident) -> bool:
         """A tenant can raise application errors at will, so those wait for the periodic check."""
-        if incident.what is not What.XID or incident.xid == xids.RECOVERY_ACTION_CHANGED:
+        if incident.what is not What.XID or incident.says_fatal or incident.xid == xids.RECOVERY_ACTION_CHANGED:
             return True
         return xids.severity_of(incident.xid, self._engine.config.severity.xids) is not Severity.IGNORE
 

@@ -8,6 +8,7 @@ from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.listener import Listener
 from deviceplugin.host.nvml.messages import Reading, XidEvent
 from deviceplugin.host.nvml.poller import NvmlUse, Poller
+from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.model import Coverage
 
@@ -59,11 +60,16 @@ class NvmlService:
         self._listener = Listener(settings.state_dir, on_xid)
         self._polling, self._listening = _Job(self.poller.run), _Job(self._listener.run)
         self._log_readable = False
+        self.quiet = Quiet(settings.driver_root)
+        self._why_wait: str | None = None
 
     def follow(self, log_readable: bool) -> None:
         engine, settings, timings = self._engine, self._settings, self._engine.config.timings
         self._log_readable = log_readable
         gpus = () if self._why_off() else engine.gpus_for_nvml()
+        self.quiet.follow(engine.snapshot)
+        self._why_wait = self.quiet.why_wait(timings.driver_quiet) if gpus else None
+        gpus = () if self._why_wait else gpus
         use = NvmlUse(gpus, settings.paths.root, settings.driver_root, timings.nvml_poll, timings.nvml_deadline)
         self._polling.follow(use)
         # Listening holds a GPU open, so only those with vGPUs to protect are held.
@@ -87,10 +93,14 @@ class NvmlService:
         if why := self._why_off():
             return [Coverage("nvml", "off", why), Coverage("nvml-events", "off", why)]
         polls = self.poller.coverage if self._polling.use else Coverage("nvml", "idle", "no GPU is on NVIDIA's driver")
+        if self._why_wait:
+            polls = Coverage("nvml", "reduced", self._why_wait)
         if self._listening.use:
             return [polls, self._listener.coverage]
         if self._engine.config.nvml == "poll-only":
             return [polls, Coverage("nvml-events", "off", "turned off")]
+        if self._why_wait and not self._log_readable:
+            return [polls, Coverage("nvml-events", "reduced", f"{self._why_wait}; Xids go unseen")]
         why = "Xids come from the kernel log" if self._log_readable else "there is no Healthy vGPU to protect"
         return [polls, Coverage("nvml-events", "idle", why)]
 

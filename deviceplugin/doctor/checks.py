@@ -10,6 +10,8 @@ from deviceplugin.doctor.fixes import ENABLE_IOMMU, fix_for
 from deviceplugin.doctor.result import Result, problem, unknown
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
+from deviceplugin.host.nvml import operator
+from deviceplugin.host.nvml.quiet import STAYING_AWAY
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.kubelet import checkpoint, sockets
 from deviceplugin.kubelet.contract import KUBELET_SOCKET
@@ -52,7 +54,7 @@ def _devices(survey: Survey) -> Iterator[Result]:
     findings = [found for device in survey.status.devices for found in device.findings]
     in_vm = "hypervisor" in (_text(survey.settings.paths.proc / "cpuinfo") or "").split()
     for found in {(f.reason, f.message): f for f in (*survey.status.not_offered, *findings)}.values():
-        if found.reason not in _INTENDED:
+        if found.reason not in (*_INTENDED, reasons.PCI_DOMAIN):
             hint = in_vm and found.reason in (reasons.NO_HANDLE, reasons.NVML_NO_ANSWER)
             advice = f"{found.remedy} {_HYPERVISOR_HINT}" if hint else found.remedy
             yield problem(found.reason, found.message, fix_for(found, survey.snapshot), advice)
@@ -81,7 +83,11 @@ def _vgpu_manager(survey: Survey) -> Iterator[Result]:
     if _VGPU_MANAGER in running:
         return
     if "kthreadd" in running:  # only the host's PID namespace has it
-        yield problem("vgpu-manager", f"no {_VGPU_MANAGER} process is running", f"systemctl start {_VGPU_MANAGER}")
+        # The GPU Operator runs it in a pod, where systemd does not know it.
+        validations = operator.validations(survey.settings.driver_root)
+        in_pod = validations is not None and not (validations / "host-vgpu-manager-ready").exists()
+        fix = "kubectl get pods -A -o wide | grep vgpu-manager" if in_pod else f"systemctl start {_VGPU_MANAGER}"
+        yield problem("vgpu-manager", f"no {_VGPU_MANAGER} process is running", fix)
     else:
         yield unknown("vgpu-manager", "the node's processes are not visible from here", f"pgrep {_VGPU_MANAGER}")
 
@@ -94,6 +100,9 @@ def _nvml(survey: Survey) -> Iterator[Result]:
         yield Result("nvml", "ok", "not needed: no GPU that the plugin manages is on NVIDIA's driver")
         return
     if nvml.state == "working":
+        return
+    if nvml.detail.startswith(STAYING_AWAY):
+        yield unknown("nvml-checks", nvml.detail)
         return
     control = survey.settings.paths.root / "dev/nvidiactl"
     denied = "/dev/nvidia" in nvml.detail
@@ -118,14 +127,9 @@ def _names(survey: Survey) -> Iterator[Result]:
 
 
 def _domains(survey: Survey) -> Iterator[Result]:
-    for device in survey.status.devices:
-        if addresses.is_address(device.id) and not addresses.kubevirt_can_parse(device.id):
-            yield problem(
-                "pci-domain",
-                f"KubeVirt cannot parse the domain of {device.id}, which has more than four digits",
-                f"deviceplugin cordon {device.id} --reason 'PCI domain is too long'",
-                "Turn off Intel VMD for its slot, or have the hypervisor give it a shorter domain.",
-            )
+    for found in (found for device in survey.status.devices for found in device.findings):
+        if found.reason == reasons.PCI_DOMAIN:
+            yield problem(found.reason, found.message, fix_for(found, survey.snapshot), found.remedy)
 
 
 def _kubelet(survey: Survey) -> Iterator[Result]:
@@ -187,6 +191,8 @@ def _daemon(survey: Survey) -> Iterator[Result]:
     for name, fix in fixes.items():
         if (source := _source(survey, name)).state == "reduced":
             yield problem(name, source.detail, fix)
+    for caution in survey.status.config_warnings:
+        yield problem("config", caution, fixes["config"])
 
 
 _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {

@@ -10,7 +10,7 @@ ENABLE_IOMMU = "grubby --update-kernel=ALL --args='intel_iommu=on iommu=pt' && r
 _PCI = "/sys/bus/pci/devices"
 _RESET = "nvidia-smi --gpu-reset -i {id} && deviceplugin clear {id}"
 _RESCAN = f"echo 1 > {_PCI}/{{id}}/remove && echo 1 > /sys/bus/pci/rescan"
-_VGPU_MANAGER = "systemctl restart nvidia-vgpu-mgr"
+_VGPU_MANAGER = "journalctl -t nvidia-vgpu-mgr -n 50"  # by tag, since the GPU Operator makes no unit for it
 _BY_REASON = {
     reasons.NO_GPU: "lspci -nn -d 10de:",
     reasons.NO_VFIO: "modprobe vfio-pci",
@@ -24,10 +24,19 @@ _BY_REASON = {
     reasons.STARTS_FAILING: _VGPU_MANAGER,
     reasons.HELD_DOWN: "deviceplugin clear {id}",
     reasons.EARLIER_FAULT: "deviceplugin clear {id}",
+    reasons.OPEN_ELSEWHERE: "find /proc/[0-9]*/fd -lname '/dev/vfio/[0-9]*' -printf '%p %l\\n'",
+    reasons.PCI_DOMAIN: "deviceplugin cordon {id} --reason 'PCI domain is too long'",
+    reasons.DIRECT_MAPPING: f"cat {_PCI}/{{id}}/iommu_group/reserved_regions",
+    reasons.NO_INTERRUPT_REMAPPING: "dmesg | grep -i remapping",
+    reasons.NO_IOMMU_BACKEND: "modprobe vfio_iommu_type1",
+    reasons.ACS_OFF: f"ls {_PCI}/{{id}}/iommu_group/devices",
+    reasons.BAR_IN_USE: "grep -A1 {id} /proc/iomem",
+    reasons.BARS_LOST: "lspci -vv -s {id} | grep Region",
+    reasons.INIT_FAILED: "dmesg | grep NVRM",
     reasons.GPU_LOST: "reboot",
     reasons.NO_HANDLE: "dmesg | grep RmInitAdapter; nvidia-smi --gpu-reset -i {id}",
     **dict.fromkeys((reasons.OFF_BUS, reasons.AER_FAILED, reasons.RESET_FAILED, reasons.WAKE_FAILED), _RESCAN),
-    **dict.fromkeys((reasons.XID_FATAL, reasons.RECOVERY_ACTION, reasons.RESET_REQUIRED), _RESET),
+    **dict.fromkeys((reasons.XID_FATAL, reasons.NVLINK_FATAL, reasons.RECOVERY_ACTION, reasons.RESET_REQUIRED), _RESET),
     **dict.fromkeys((reasons.MIG_PENDING, reasons.REMAP_PENDING, reasons.ECC_UNCORRECTABLE), _RESET),
 }
 

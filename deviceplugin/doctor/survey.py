@@ -9,7 +9,9 @@ from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.host import pci_ids
 from deviceplugin.host.nvml import client
+from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.nvml.poller import NvmlUse
+from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.inventory.engine import Engine
@@ -67,8 +69,13 @@ async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> Cove
     library = use.library()
     if library is None:
         return Coverage("nvml", "reduced", use.no_library())
+    if why := Quiet(settings.driver_root).why_wait(0):
+        return Coverage("nvml", "reduced", why)
     slot = client.helper_slot(settings.state_dir, "poll")
-    for _ in range(2):  # a missing handle counts the second time
-        if problem := await client.poll(slot, library, use.gpus, use.deadline, engine.take_reading):
-            return Coverage("nvml", "reduced", problem)
-    return Coverage("nvml", "working")
+    readings: list[Reading] = []
+    problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
+    if any(reading.outcome == "no-handle" for reading in readings):  # that counts the second time
+        problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
+    for reading in readings:
+        engine.take_reading(reading)
+    return Coverage("nvml", "reduced" if problem else "working", problem or "")

@@ -64,7 +64,7 @@ class Assessment:
         return found
 
     def of_present(self, device: Device) -> list[Finding]:
-        found = checks.of_present(device, self._snapshot)
+        found = self.configured(checks.of_present(device, self._snapshot))
         if device.is_vgpu:
             found += self._of_host(device.gpu) or self._of_host(device.parent or device.gpu)
         if self._by_subject:
@@ -88,12 +88,15 @@ class Assessment:
             if instance is None or device.mig_instance in (None, instance)
         ]
 
+    def configured(self, findings: Iterable[Finding]) -> list[Finding]:
+        """With the severities that the configuration gives them."""
+        severities = self._config.severity
+        rated = (replace(one, severity=severities.of(one.reason, one.severity)) for one in findings)
+        return [one for one in rated if one.severity is not Severity.IGNORE]
+
     def _add(self, findings: Iterable[Finding], instance: int | None = None) -> None:
-        for found in findings:
-            severity = self._config.severity.reasons.get(found.reason, found.severity)
-            if severity is not Severity.IGNORE:
-                scoped = self._by_subject.setdefault(found.subject, [])
-                scoped.append((instance, replace(found, severity=severity)))
+        for found in self.configured(findings):
+            self._by_subject.setdefault(found.subject, []).append((instance, found))
 
     def _add_faults(self, faults: Iterable[Fault]) -> None:
         for fault in faults:
@@ -101,4 +104,6 @@ class Assessment:
             if fault.reason == reasons.XID_FATAL and fault.xid is not None:
                 # The configuration may have changed since it was latched.
                 found = replace(found, severity=xids.severity_of(fault.xid, self._config.severity.xids))
+            elif fault.reason == reasons.NVLINK_FATAL:
+                found = replace(found, severity=self._config.severity.xids.get(fault.xid or 0, found.severity))
             self._add([found], fault.instance)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from deviceplugin import reasons
+from deviceplugin.health import obstacles
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
 from deviceplugin.model import Device, Finding, Kind, finding
@@ -13,6 +14,11 @@ def of_hardware(function: Function) -> list[Finding]:
     found, address, trouble = [], function.address, function.trouble
     if function.vitals.off_bus:
         found.append(finding(reasons.OFF_BUS, address, f"{address} has fallen off the bus"))
+    elif function.driver and (bars := function.vitals.bars).unassigned:
+        listed = " and ".join(f"BAR {index}" for index in bars.unassigned)
+        found.append(finding(reasons.BAR_UNASSIGNED, address, f"{address} has no memory assigned to {listed}"))
+    elif function.driver and function.vitals.bars.lost:
+        found.append(finding(reasons.BARS_LOST, address, f"{address} has lost the addresses of its BARs"))
     if trouble and trouble.lasting:
         only_config = function.pci_id and not function.physfn and not trouble.hangs
         found.append(finding(reasons.UNCHECKED if only_config else reasons.UNREADABLE, address, trouble.message))
@@ -36,7 +42,7 @@ def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
             return [unbound(device.id, None)]
     elif blockers := snapshot.functions[device.id].blockers:
         found.append(not_viable(device.id, group, blockers))
-    if group is None:
+    if group is None or f"noiommu-{group}" in snapshot.vfio_nodes:
         found.append(no_group(device.id))
     elif snapshot.cdevs is not None:
         if device.id not in snapshot.cdevs:
@@ -45,6 +51,13 @@ def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
         found.append(no_node(device.id, f"/dev/vfio/{group}"))
     elif "vfio" not in snapshot.vfio_nodes:
         found.append(no_node(device.id, "/dev/vfio/vfio"))
+    return [*found, *_obstacles(device, snapshot)]
+
+
+def _obstacles(device: Device, snapshot: Snapshot) -> list[Finding]:
+    found = list(obstacles.of_any_device(device.id, snapshot.platform))
+    if device.kind is not Kind.MDEV:
+        found += obstacles.of_pci_device(snapshot.functions[device.id], snapshot)
     return found
 
 
@@ -52,6 +65,7 @@ def not_ready(present: Mapping[str, Device], snapshot: Snapshot) -> set[str]:
     """The devices for which `of_present` finds anything, all at once. A test holds the two together."""
     found = {uuid for uuid, mdev in snapshot.mdevs.items() if mdev.driver is None}
     found.update([address for address, function in snapshot.functions.items() if function.blockers])
+    found.update([device.id for device in present.values() if _obstacles(device, snapshot)])
     if snapshot.cdevs is not None:
         found.update(present.keys() - snapshot.cdevs, [one.id for one in present.values() if one.group is None])
     else:
@@ -71,13 +85,17 @@ def of_lost(device: Device, snapshot: Snapshot) -> Finding:
         gpu_gone = device.is_vgpu and device.gpu not in snapshot.functions
         return gone(device.id, device.gpu if gpu_gone else device.id)
     if function.driver == NVIDIA_DRIVER and function.vgpu_type == 0:
-        return finding(reasons.GONE, device.id, f"{device.id} no longer has a vGPU")
+        return vgpu_deleted(device.id)
     return unbound(device.id, function.driver)
 
 
 def gone(device_id: str, subject: str) -> Finding:
     what = device_id if subject == device_id else f"its GPU {subject}"
     return finding(reasons.GONE, subject, f"{what} is gone")
+
+
+def vgpu_deleted(vf: str) -> Finding:
+    return finding(reasons.GONE, vf, f"{vf} no longer has its vGPU")
 
 
 def unbound(device_id: str, driver: str | None) -> Finding:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from deviceplugin import addresses
-from deviceplugin.health.xids import FELL_OFF_THE_BUS, RECOVERY_ACTION_CHANGED
+from deviceplugin.health.xids import FELL_OFF_THE_BUS, NVLINK, RECOVERY_ACTION_CHANGED
 
 
 class What(Enum):
@@ -16,6 +16,11 @@ class What(Enum):
     AER_FAILED = auto()
     AER_RECOVERED = auto()
     ENUMERATED = auto()
+    FUNCTION_RESET_FAILED = auto()  # the kernel goes on to a bus reset
+    RESET_SUCCEEDED = auto()
+    AER_FATAL = auto()
+    AER_NON_FATAL = auto()
+    INIT_FAILED = auto()
 
 
 class Incident(NamedTuple):
@@ -25,6 +30,7 @@ class Incident(NamedTuple):
     xid: int = 0
     instance: int | None = None
     recovery_action: int | None = None
+    says_fatal: bool = False
 
 
 _SLOT = r"[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[01][0-9a-fA-F]"
@@ -34,12 +40,20 @@ _XID = re.compile(
 )
 _ACTION = re.compile(r"GPU recovery action changed from 0x\w+ \([^)]*\) to 0x([0-9a-f]{1,8}) \([^)]*\)\s*\Z")
 _BUS_LOSS = re.compile(rf"NVRM: (?:GPU |The NVIDIA GPU )({_ADDRESS})\b.*fallen off the bus", re.DOTALL)
+# The process's name is taken greedily, so that it cannot pose as the verdict.
+_NVLINK_VERDICT = re.compile(r"(?:pid=\S+ name=.{0,15}, )?[A-Z][A-Z0-9_]*,? +(Fatal|Nonfatal)\b")
+_INIT = re.compile(rf"NVRM: GPU ({_ADDRESS}): (?=RmInitAdapter failed!)")
 _START = re.compile(rf"\[nvidia-vgpu-vfio\] ([0-9a-fA-F-]{{36}}|{_ADDRESS}): start failed")
 _DEVICE = re.compile(rf"[\w-]+ ({_ADDRESS}): ")
 _DEVICE_MESSAGES = (
     (re.compile(r"not ready [0-9]+ms after resume; giving up"), What.WAKE_FAILED),
+    (re.compile(r"not ready [0-9]+ms after (FLR|AF_FLR|PM D3(hot)?->D0); giving up"), What.FUNCTION_RESET_FAILED),
     (re.compile(r"not ready [0-9]+ms after [^;]+; giving up"), What.RESET_FAILED),
+    (re.compile(r"ready [0-9]+ms after bus reset"), What.RESET_SUCCEEDED),
     (re.compile(r"(Unable to|can't) change power state from \S+ to D0.*inaccessible"), What.WAKE_FAILED),
+    (re.compile(r"(AER: )?PCIe Bus Error: severity=Uncorrect\w+ \(Fatal\)"), What.AER_FATAL),
+    (re.compile(r"AER: \w+ Port link has been reset|DPC: containment event"), What.AER_FATAL),
+    (re.compile(r"(AER: )?PCIe Bus Error: severity=Uncorrect\w+ \(Non-Fatal\)"), What.AER_NON_FATAL),
     (re.compile(r"AER: [Dd]evice recovery failed"), What.AER_FAILED),
     (re.compile(r"AER: [Dd]evice recovery successful"), What.AER_RECOVERED),
     (re.compile(r"\[10de:[0-9a-f]{4}\] type 00 class"), What.ENUMERATED),
@@ -53,7 +67,11 @@ def recognise(line: str) -> Incident | None:
         action = _ACTION.search(rest) if xid == RECOVERY_ACTION_CHANGED else None
         instance = int(match[2]) if match[2] else None
         gpu = addresses.normalize(match[1])
-        return Incident(What.XID, gpu, rest[:_MAX_TEXT], xid, instance, int(action[1], 16) if action else None)
+        verdict = _NVLINK_VERDICT.match(rest) if xid in NVLINK else None
+        fatal = verdict is not None and verdict[1] == "Fatal"
+        return Incident(What.XID, gpu, rest[:_MAX_TEXT], xid, instance, int(action[1], 16) if action else None, fatal)
+    if match := _INIT.match(line):
+        return Incident(What.INIT_FAILED, addresses.normalize(match[1]), line[match.end() :][:_MAX_TEXT].strip())
     if match := _BUS_LOSS.match(line):
         return Incident(What.XID, addresses.normalize(match[1]), "GPU has fallen off the bus", FELL_OFF_THE_BUS)
     if match := _START.match(line):

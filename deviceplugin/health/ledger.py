@@ -5,7 +5,8 @@ from collections.abc import Callable, Container
 from msgspec.structs import replace
 
 from deviceplugin import reasons
-from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.health import occupancy
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 from deviceplugin.state.format import Boot, Fault
 
 _MAX_PER_SUBJECT = 32
@@ -36,8 +37,13 @@ class Ledger:
     def start_afresh(self, subject: str) -> None:
         """The device was removed and has returned."""
         self.drop(subject)
-        self.boot.failed_starts.pop(subject, None)
-        self.boot.aer_counts.pop(subject, None)
+        self._forget_failed_starts(subject)
+        if self.boot.aer_counts.pop(subject, None) is not None:
+            self.boot.replugged.add(subject)
+
+    def _forget_failed_starts(self, gpu: str) -> None:
+        self.boot.failed_starts.pop(gpu, None)
+        self.boot.failed_vgpus.pop(gpu, None)
 
     def clear(self, subject: str) -> set[str]:
         """The operator's word. Returns what was forgotten.
@@ -52,7 +58,7 @@ class Ledger:
             tries.count, tries.next_at = 0, 0.0
             forgotten.add("repair tries")
         self.drop(subject)
-        boot.failed_starts.pop(subject, None)
+        self._forget_failed_starts(subject)
         boot.link_widths.pop(subject, None)
         boot.flapping = [record for record in boot.flapping if record.subject != subject]
         return forgotten
@@ -69,3 +75,21 @@ class Ledger:
         for address in self.boot.inodes.keys() - snapshot.functions.keys() - snapshot.unidentified.keys():
             del self.boot.inodes[address]
             self.start_afresh(address)
+        self._drop_disproved(snapshot)
+        occupancy.follow_counts(self.boot.idle_counts, snapshot.uses)
+
+    def _drop_disproved(self, snapshot: Snapshot) -> None:
+        unanswering = set()
+        for fault in list(self.boot.faults):
+            function = snapshot.functions.get(fault.subject)
+            if function is None:
+                continue
+            if fault.reason == reasons.INIT_FAILED and function.driver != NVIDIA_DRIVER:
+                self.drop(fault.subject, [fault.reason])
+            elif fault.reason in (reasons.RESET_FAILED, reasons.WAKE_FAILED):
+                was_silent = fault.subject in self.boot.unanswering
+                if function.is_silent or (was_silent and function.trouble):
+                    unanswering.add(fault.subject)
+                elif was_silent:
+                    self.drop(fault.subject, [fault.reason])
+        self.boot.unanswering = unanswering

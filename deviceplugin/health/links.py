@@ -12,8 +12,9 @@ from deviceplugin.state.format import Fault
 def follow_link(ledger: Ledger, gpu: Function, warning_lasts: float) -> Iterator[Finding]:
     address, vitals = gpu.address, gpu.vitals
     counts = (vitals.aer_correctable, vitals.aer_uncorrectable)
-    # A few corrected errors from link training at boot are normal.
-    before = ledger.boot.aer_counts.get(address, (counts[0], 0))
+    # A few corrected errors from link training at boot are normal. A port keeps its counts when its GPU is removed.
+    before = ledger.boot.aer_counts.get(address, counts if address in ledger.boot.replugged else (counts[0], 0))
+    ledger.boot.replugged.discard(address)
     ledger.boot.aer_counts[address] = counts
     if counts[0] > before[0] or counts[1] > before[1]:
         kind = "uncorrectable" if counts[1] > before[1] else "corrected"

@@ -24,6 +24,8 @@ class NvmlVerdicts:
                 self._ledger.record(Fault(gpu, reason, f"{gpu}: {message}"))
             elif present is not None:
                 self._ledger.drop(gpu, [reason])
+        if reading.outcome == "answered":
+            self._ledger.drop(gpu, [reasons.INIT_FAILED])
         if reading.recovery_action is not None:
             note_recovery_action(self._ledger, gpu, reading.recovery_action)
         if reading.outcome == "no-handle":

@@ -6,6 +6,7 @@ from deviceplugin.reasons import Severity
 
 RECOVERY_ACTION_CHANGED = 154
 FELL_OFF_THE_BUS = 79
+NVLINK = range(144, 151)  # each of these says itself whether it is fatal
 
 # The catalogue also resets for 109, but a tenant can raise that one.
 _RESET_OR_REBOOT = {46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158}
@@ -30,7 +31,8 @@ RECOVERY_ACTIONS = {
     6: "a bus reset",
     7: "a system reboot",
 }
-GRAVE_ACTIONS = {1, 2, 4, 6, 7}
+GRAVE_ACTIONS = {1, 2, 6, 7}
+DRAIN_AND_RESET = 4  # follows a contained error, so running work may finish
 
 
 def severity_of(xid: int, overrides: Mapping[int, Severity]) -> Severity:

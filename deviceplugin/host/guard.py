@@ -79,6 +79,11 @@ class Guard:
             raise result
         return result
 
+    def forget_late_reads(self) -> None:
+        """For a caller that needs the present."""
+        with self._lock:
+            self._late.clear()
+
     def _refuse_if_stuck(self, directory: str, gpu: str) -> None:
         stuck = self._stuck.get(directory)
         same_gpu = [read for read in self._stuck.values() if gpu and read.gpu == gpu]

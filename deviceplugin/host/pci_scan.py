@@ -1,6 +1,7 @@
 """Reads the PCI bus, re-reading only what can have changed."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
@@ -8,16 +9,19 @@ from msgspec.structs import replace
 from deviceplugin.addresses import is_address
 from deviceplugin.host import sysfs, vitals
 from deviceplugin.host.attributes import Attributes, trouble_from
-from deviceplugin.host.guard import Guard, Hung
+from deviceplugin.host.bars import read_bars
+from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Trouble
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Trouble, Vitals
+from deviceplugin.host.type_lists import TypeList
 from deviceplugin.host.vf_glance import VfGlance
-from deviceplugin.host.vgpu_types import parse_creatable
 
 _NVIDIA = "10de"
 _BRIDGE_CLASSES = ("0600", "0604")
 # Link width, error counters and the NUMA node never withdraw a device, and they are most of its reads.
 _DETAILS_EVERY = 5
+_TYPE_LISTS_EVERY = 30
+_DIRECT_REGION = re.compile(r"^0x0*([0-9a-f]+) 0x0*([0-9a-f]+) direct$", re.MULTILINE)
 
 # Whether a device must be read again, given its ID and its group.
 IsStale = Callable[[str, str | None], bool]
@@ -25,11 +29,14 @@ IsStale = Callable[[str, str | None], bool]
 
 class PciScanner:
     def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float]) -> None:
+        self._paths = paths
         self._devices = str(paths.pci_devices)
         self._groups = str(paths.iommu_groups)
         self._guard = guard
         self._clock = clock
         self._probed: dict[str, float] = {}
+        self._awake_when_intact: dict[str, str] = {}
+        self._type_lists: dict[str, TypeList] = {}
         self._full_scans = 0
         self._listing: dict[str, int] = {}
         self._glance = VfGlance(paths, guard)
@@ -54,13 +61,12 @@ class PciScanner:
                 or is_stale(address, known.group)
                 or (full and not self._glance.is_unchanged(known, numa_due))
             ):
-                self.functions[address] = self._refresh(known, full, numa_due)
-        if full:
-            self._learn_from_free_vfs()
-            self._full_scans += 1
+                self.functions[address] = self._refresh(known, full, numa_due, named=is_stale(address, ""))
+        self._learn_types(due=full and self._full_scans % _TYPE_LISTS_EVERY == 0)
+        self._full_scans += full
 
     def _follow(self, listing: dict[str, int]) -> None:
-        for table in (self.functions, self.foreign, self.unidentified, self._probed):
+        for table in (self.functions, self.foreign, self.unidentified, self._probed, self._awake_when_intact):
             for address in table.keys() - listing.keys():
                 del table[address]
         self._glance.alone.clear()  # a newcomer may have joined any group
@@ -122,15 +128,20 @@ class PciScanner:
         else:
             self._glance.alone.discard(function.address)
         mdev_capable = not passthrough and os.access(f"{directory}/mdev_supported_types", os.F_OK)
-        return replace(function, driver=driver, group=group, blockers=blockers, mdev_capable=mdev_capable)
+        mates = tuple(member for member in members if member != function.address)
+        return replace(function, driver=driver, group=group, blockers=blockers, mdev_capable=mdev_capable, mates=mates)
 
-    def _refresh(self, known: Function, full: bool, numa_due: bool = False) -> Function:
+    def _refresh(self, known: Function, full: bool, numa_due: bool = False, named: bool = False) -> Function:
         """Equal records stay the same object, which lets later stages skip them cheaply."""
         function = self._bindings(known)
         doubtful = known.trouble is not None or known.vitals.silent_since is not None
-        if full or doubtful or function.physfn or function.driver != known.driver:
+        rebound = (function.driver, function.group, function.mates) != (known.driver, known.group, known.mates)
+        if full or doubtful or named or function.physfn or rebound:
             try:
-                function = self._read_vf(function) if function.physfn else self._read_vitals(function)
+                due = numa_due or rebound or named or doubtful
+                function = self._read_vf(function) if function.physfn else self._read_vitals(function, due, named)
+                if due or function.vgpu_type != known.vgpu_type:
+                    function = replace(function, direct_regions=self._read_direct_regions(function))
                 numa = self._read_numa(function) if numa_due else function.numa
                 function = replace(function, numa=numa, trouble=None)
             except OSError as error:
@@ -141,25 +152,45 @@ class PciScanner:
         """An operator can write it, to correct the firmware. That raises no event."""
         return self._attributes(function.address, function.physfn).optional_number("numa_node", function.numa)
 
-    def _read_vitals(self, function: Function) -> Function:
+    def _read_direct_regions(self, function: Function) -> tuple[str, ...]:
+        """The kernel copes with `direct-relaxable` regions, and `msi` ones are on every machine."""
+        if not (function.group and (function.vgpu_type or sysfs.is_vfio_driver(function.driver))):
+            return ()
+        regions = self._attributes(function.address, function.physfn).optional_text("iommu_group/reserved_regions")
+        return tuple(f"0x{start}-0x{end}" for start, end in _DIRECT_REGION.findall(regions))
+
+    def _read_vitals(self, function: Function, details: bool, named: bool) -> Function:
         answers = function.vitals.silent_since is None
-        if function.driver is None and answers:
+        if function.driver is None and answers and not named:
             return function
         files, now = self._attributes(function.address), self._clock()
         rested = now - self._probed.get(function.address, -vitals.ASLEEP_PROBE_EVERY)
         if answers and rested < vitals.ASLEEP_PROBE_EVERY and vitals.powered_off(files):
             return function
+        awake = files.optional_text("power/runtime_active_time")
         found = vitals.read_presence(files, function.vitals, now)
         if found.silent_since is not None and function.address not in self._probed:
             # It has never answered, so there is no Healthy to protect: a restart must not offer it.
             found = replace(found, silent_since=now - vitals.OFF_BUS_AFTER - 1, off_bus=True)
         self._probed[function.address] = now
+        if found.silent_since is None:
+            found = self._with_bars(found, function, awake, details)
         link_due = found.link_width is None or self._details_due
         if link_due and found.silent_since is None and sysfs.is_vfio_driver(function.driver):
             port = function.bridges[-1] if function.bridges else ""
             port_files = Attributes(self._guard, f"{self._devices}/{port}") if is_address(port) else None
             found = vitals.read_link(files, port_files, found)
         return replace(function, vitals=found)
+
+    def _with_bars(self, found: Vitals, earlier: Function, awake: str, due: bool) -> Vitals:
+        """Waking a device restores its BARs from the kernel's copy, once. If they are still clear, that is spent."""
+        address, bars = earlier.address, found.bars
+        if due or found.bar_registers != earlier.vitals.bar_registers:
+            bars = read_bars(self._attributes(address), found.bar_registers)
+        if not bars.cleared:
+            self._awake_when_intact[address] = awake
+        lost = bars.cleared and not (awake and awake == self._awake_when_intact.get(address))
+        return replace(found, bars=replace(bars, lost=lost))
 
     def _read_vf(self, function: Function) -> Function:
         # A VF's config space says nothing of its health; its physical function's does.
@@ -169,23 +200,16 @@ class PciScanner:
             vgpu_type = files.number("nvidia/current_vgpu_type") if on_nvidia else None
         except FileNotFoundError:
             vgpu_type = None
-        if vgpu_type is not None and vgpu_type != function.vgpu_type:
-            self._learn_types(files, function)
         instance = files.optional_number("nvidia/gpu_instance_id") if vgpu_type else None
         read = replace(function, vgpu_type=vgpu_type, mig_instance=instance)
         return read if vgpu_type == function.vgpu_type else self._bindings(read)
 
-    def _learn_from_free_vfs(self) -> None:
-        """New MIG instances make new types creatable, with no event. One free VF a card shows them."""
-        free = {vf.physfn: vf for vf in self.functions.values() if vf.vgpu_type == 0 and not vf.trouble}
-        for vf in free.values():
-            try:
-                self._learn_types(self._attributes(vf.address, vf.physfn), vf)
-            except Hung:
-                continue
-
-    def _learn_types(self, files: Attributes, vf: Function) -> None:
-        listed = parse_creatable(files.optional_text("nvidia/creatable_vgpu_types"))
-        known = self.creatable_types.get(vf.physfn or "", {})
-        if vf.physfn and not listed.items() <= known.items():
-            self.creatable_types = {**self.creatable_types, vf.physfn: {**known, **listed}}
+    def _learn_types(self, due: bool) -> None:
+        by_card: dict[str, list[Function]] = {}
+        for vf in self.functions.values():
+            if vf.vgpu_type is not None and vf.physfn:
+                by_card.setdefault(vf.physfn, []).append(vf)
+        self._type_lists = {card: self._type_lists.get(card) or TypeList(self._paths, self._guard) for card in by_card}
+        for card, vfs in by_card.items():
+            self._type_lists[card].follow(vfs, due)
+        self.creatable_types = {card: listed.names for card, listed in self._type_lists.items()}

@@ -10,7 +10,11 @@ from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.mdev_scan import MdevScanner
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.pci_scan import PciScanner
-from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.host.platform import PlatformReader
+from deviceplugin.host.snapshot import Snapshot, Use
+from deviceplugin.host.use import OpenerSearch, read_use
+
+_SWEEP_EVERY = 5
 
 
 class Scanner:
@@ -19,6 +23,9 @@ class Scanner:
         self._guard = Guard()
         self._pci = PciScanner(paths, self._guard, clock)
         self._mdev = MdevScanner(paths, self._guard, clock, self._pci)
+        self._platform = PlatformReader(paths, self._guard)
+        self._openers = OpenerSearch(paths)
+        self._full_scans = 0
         self._nodes: dict[str, int] = {}
         self._last = Snapshot()
 
@@ -39,6 +46,7 @@ class Scanner:
 
         self._pci.scan(full, is_stale)
         self._mdev.scan(full, is_stale)
+        sweep, last = full and self._full_scans % _SWEEP_EVERY == 0, self._last
         snapshot = Snapshot(
             functions=dict(self._pci.functions),
             mdevs=dict(self._mdev.mdevs),
@@ -49,11 +57,20 @@ class Scanner:
             has_mdev_bus=os.path.isdir(self._paths.mdev_devices),
             egm=self._read_egm(),
             creatable_types=self._pci.creatable_types,
+            uses=self._read_uses(),
+            openers=self._openers.sweep() if sweep else self._openers.confirm(last.openers.items()),
+            platform=self._platform.read(last.platform) if sweep or changed else last.platform,
         )
+        self._full_scans += full
         self._nodes = nodes
         if snapshot != self._last:
             self._last = snapshot
         return self._last
+
+    def _read_uses(self) -> dict[str, Use]:
+        passed = (function for function in self._pci.functions.values() if sysfs.is_vfio_driver(function.driver))
+        members = {address for function in passed for address in (function.address, *function.mates)}
+        return {address: use for address in members if (use := read_use(self._paths, address))}
 
     def _devices_with_cdev(self) -> frozenset[str]:
         if not (self._paths.dev / "iommu").exists():

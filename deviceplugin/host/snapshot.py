@@ -16,6 +16,12 @@ class Trouble(Struct, frozen=True):
     lasting: bool = False  # long enough not to be a reset, or a device on its way out
 
 
+class Bars(Struct, frozen=True):
+    unassigned: tuple[int, ...] = ()
+    cleared: bool = False  # the registers no longer hold the addresses that were assigned
+    lost: bool = False  # and the kernel has no good copy to restore
+
+
 class Vitals(Struct, frozen=True):
     """Read from the hardware of a physical function."""
 
@@ -24,6 +30,8 @@ class Vitals(Struct, frozen=True):
     link_width: int | None = None
     aer_correctable: int = 0  # of the function and its port together
     aer_uncorrectable: int = 0
+    bar_registers: bytes = b""
+    bars: Bars = Bars()
 
 
 class Function(Struct, frozen=True, gc=False):
@@ -46,6 +54,14 @@ class Function(Struct, frozen=True, gc=False):
     mig_instance: int | None = None
     vitals: Vitals = Vitals()
     trouble: Trouble | None = None
+    # These two are read only for a function that a VM could be given.
+    mates: tuple[str, ...] = ()  # the other members of its IOMMU group
+    direct_regions: tuple[str, ...] = ()  # that the firmware wants mapped 1:1 for the group
+
+    @property
+    def is_silent(self) -> bool:
+        """A reset in progress blocks reads of config space."""
+        return self.vitals.silent_since is not None or (self.trouble is not None and self.trouble.hangs)
 
     @property
     def is_gpu(self) -> bool:
@@ -69,6 +85,26 @@ class Mdev(Struct, frozen=True, gc=False):
     trouble: Trouble | None = None
 
 
+class Use(Struct, frozen=True):
+    """Of a function on a VFIO driver."""
+
+    binding: int  # differs after each bind
+    count: int  # its `enable` file
+    interrupts: bool  # VFIO has set one up
+
+
+class Opener(Struct, frozen=True):
+    pid: int
+    command: str
+    descriptor: str  # its link under /proc
+
+
+class Platform(Struct, frozen=True):
+    no_backend: bool = False
+    unsafe_interrupts: bool = False  # not remapped, and VFIO is not told to put up with that
+    framebuffers: Mapping[str, str] = {}  # by address: the console driver that holds a BAR
+
+
 class Snapshot(Struct, frozen=True):
     functions: Mapping[str, Function] = {}
     mdevs: Mapping[str, Mdev] = {}
@@ -79,6 +115,9 @@ class Snapshot(Struct, frozen=True):
     has_mdev_bus: bool = False
     egm: Mapping[str, frozenset[str]] = {}  # node name to its GPUs
     creatable_types: Mapping[str, Mapping[int, str]] = {}  # by physical GPU, as seen so far
+    uses: Mapping[str, Use] = {}  # of passthrough functions and their groups' other members
+    openers: Mapping[str, Opener] = {}  # by group
+    platform: Platform = Platform()
 
     @property
     def gpus(self) -> list[Function]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 
+from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.text import storable
 
 _HARMLESS_DRIVERS = frozenset({"pci-stub", "pcieport"})
@@ -65,6 +66,9 @@ def group_blockers(
     for member in listed or group_members(groups_dir, group):
         driver = link_name(f"{members}/{member}/driver") if member != device else None
         if not driver or driver in _HARMLESS_DRIVERS or is_vfio_driver(driver):
+            continue
+        # NVIDIA's vGPU driver leaves DMA to VFIO, so to the kernel a VF's own card is no blocker.
+        if driver == NVIDIA_DRIVER and member == link_name(f"{members}/{device}/physfn"):
             continue
         if not os.path.isdir(f"{members}/{member}/vfio-dev"):
             blockers.append((member, driver))

@@ -13,6 +13,7 @@ OFF_BUS_AFTER = 3.0
 # Reading config space powers a suspended D3cold device up, so it is mostly left to sleep.
 ASLEEP_PROBE_EVERY = 60.0
 _HEADER = 16
+_BARS_END = 40
 _AER_TOTAL = re.compile(r"^TOTAL_ERR_\w+ ([0-9]{1,20})$", re.MULTILINE)
 _MAX_LANES = 32
 
@@ -26,11 +27,11 @@ def powered_off(function: Attributes) -> bool:
 
 
 def read_presence(function: Attributes, earlier: Vitals, now: float) -> Vitals:
-    header = function.raw("config", _HEADER)
+    header = function.raw("config", _BARS_END)
     if len(header) < _HEADER:
         raise OSError(0, f"it has only {len(header)} bytes", f"{function.directory}/config")
-    if header != b"\xff" * _HEADER:
-        return earlier if earlier.silent_since is None else replace(earlier, silent_since=None, off_bus=False)
+    if header[:_HEADER] != b"\xff" * _HEADER:
+        return replace(earlier, silent_since=None, off_bus=False, bar_registers=header[_HEADER:])
     since = now if earlier.silent_since is None else earlier.silent_since
     return replace(earlier, silent_since=since, off_bus=now - since >= OFF_BUS_AFTER)
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from deviceplugin import reasons
 from deviceplugin.config.schema import Config
 from deviceplugin.discovery.devices import Discovery, as_passthrough
 from deviceplugin.discovery.pools import Pools
 from deviceplugin.discovery.type_names import TypeNames
-from deviceplugin.health import checks
+from deviceplugin.health import checks, occupancy
 from deviceplugin.health.assessor import Assessment
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.health.nvml_verdicts import NvmlVerdicts
@@ -60,13 +61,16 @@ class Engine:
         self._naming = Naming(Pools(config, node_name))
         self._settling: dict[str, float] = {}
         self._first = True
+        self._seen_at = float("-inf")
+        self._left_open: dict[str, tuple[str, float | None]] = {}  # by group: its holder, and when that let go
 
     @property
     def unsettled(self) -> bool:
-        return bool(self._settling) or self.snapshot.in_doubt
+        let_go = any(at is not None for _, at in self._left_open.values())
+        return bool(self._settling) or let_go or self.snapshot.in_doubt
 
     def see(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+        self.snapshot, self._seen_at = snapshot, self._clock()
         self.ledger.follow(snapshot)
 
     def take_reading(self, reading: Reading) -> None:
@@ -119,7 +123,8 @@ class Engine:
     def _offers(self, present: Mapping[str, Device], assessment: Assessment, now: float) -> dict[str, Offer]:
         devices, earlier = self._roster.devices, self.inventory.offers
         busy_groups = self._busy_groups(present)
-        suspects = assessment.suspects(present) | self.held.keys() | self._roster.lost
+        occupied = self._occupied(present, now)
+        suspects = assessment.suspects(present) | self.held.keys() | self._roster.lost | occupied.keys()
         offers, settling = {}, {}
         for device_id, slot in self._naming.slots(devices, self.held).items():
             device, was = devices[device_id], earlier.get(device_id)
@@ -136,6 +141,8 @@ class Engine:
                 holder, whole_group = busy_groups[device.group]
                 if whole_group or not device.is_companion:
                     found.append(checks.group_in_use(device, holder))
+            if device_id in occupied and not any(one.reason == reasons.GROUP_IN_USE for one in found):
+                found += assessment.configured([occupied[device_id]])
             offer = self._offer(device, slot, found, was)
             if offer is not was and self._must_settle(offer, was):
                 until = self._settling.get(device_id, now + _SETTLE)
@@ -145,6 +152,34 @@ class Engine:
             offers[device_id] = offer
         self._settling = settling
         return offers
+
+    def _occupied(self, present: Mapping[str, Device], now: float) -> dict[str, Finding]:
+        """For each free device whose group is open."""
+        snapshot, idle = self.snapshot, self.state.boot.idle_counts
+        groups: dict[str, tuple[str, list[Device]]] = {}
+        for device in present.values():
+            if device.group and (device.id in snapshot.uses or device.group in snapshot.openers):
+                function, opener = snapshot.functions.get(device.id), snapshot.openers.get(device.group)
+                if evidence := occupancy.evidence_of_use(function, snapshot.uses, opener, idle):
+                    groups.setdefault(device.group, (evidence, []))[1].append(device)
+        found, earlier, self._left_open = {}, self._left_open, {}
+        for group, (evidence, members) in groups.items():
+            free = [device for device in members if not self.may_be_held(device.id)]
+            holder = next((device.id for device in members if device not in free), None)
+            if holder:
+                self._left_open[group] = holder, None
+            elif group in earlier:
+                # Only a scan from after the pod's end shows that its VM has outlived it.
+                since = earlier[group][1] or now
+                if self._seen_at < since + _SETTLE:
+                    holder = earlier[group][0]
+                    self._left_open[group] = holder, since
+            for device in free:
+                if holder is None:
+                    found[device.id] = occupancy.open_elsewhere(device.id, group, evidence)
+                elif device.id != holder:
+                    found[device.id] = checks.group_in_use(device, holder)
+        return found
 
     def _must_settle(self, offer: Offer, was: Offer | None) -> bool:
         if self._first or offer.holder:

@@ -1,7 +1,7 @@
 """What the kubelet layer needs from whoever owns the devices."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 KUBELET_SOCKET = "kubelet.sock"
 
@@ -26,6 +26,13 @@ class Allocator(Protocol):
     def allocate(self, resource: str, containers: Sequence[Sequence[str]]) -> list[Grant]: ...
 
     def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]: ...
+
+
+@runtime_checkable
+class Preparing(Protocol):
+    """An allocator that has something to wait for. `allocate` follows at once, unless this raises Refused."""
+
+    async def prepare(self, resource: str, containers: Sequence[Sequence[str]]) -> None: ...
 
 
 class Meter:

@@ -11,7 +11,7 @@ import grpc
 
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.api.deviceplugin_pb2_grpc import DevicePluginServicer
-from deviceplugin.kubelet.contract import Allocator, Meter, Refused, UnknownDevice
+from deviceplugin.kubelet.contract import Allocator, Meter, Preparing, Refused, UnknownDevice
 from deviceplugin.kubelet.feed import Feed
 from deviceplugin.logs import fields
 from deviceplugin.text import printable
@@ -31,6 +31,7 @@ class Servicer(DevicePluginServicer):
         self._resource = resource
         self._feed = feed
         self._allocator = allocator
+        self._preparing = allocator if isinstance(allocator, Preparing) else None
         self._meter = meter
         self._on_stream = on_stream
         self.open_streams = 0
@@ -76,6 +77,8 @@ class Servicer(DevicePluginServicer):
         response = api.AllocateResponse()
         try:
             with self._timed("Allocate"):
+                if self._preparing:
+                    await self._preparing.prepare(self._resource, containers)
                 grants = self._allocator.allocate(self._resource, containers)
         except Refused as refusal:
             _log.warning("refused to allocate: %s", refusal, extra=fields(resource=self._resource))

@@ -1,8 +1,12 @@
 """The writes to the Kubernetes API. They block, so they are called from the reporter's thread."""
 
+import ssl
 import time
+import urllib.request
 
-from lightkube import ApiError, Client
+import httpx2
+from lightkube import ApiError, Client, KubeConfig
+from lightkube.config.client_adapter import verify_cluster
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
 from deviceplugin.report.announcements import CONDITION_TYPE, Condition, Event
@@ -20,10 +24,25 @@ class Rejected(Exception):
     """The API server will never take this event."""
 
 
+def _connect() -> Client:
+    config = KubeConfig.from_env().get()
+    if config is None or config.user is None:
+        raise LookupError("there is no service account token or kubeconfig")
+    context = verify_cluster(config.cluster, config.user, config.abs_file)
+    # From Python 3.13 this flag refuses a CA without a key usage, such as MicroK8s's, which Go's clients accept.
+    # The chain and the server's name are still verified.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # httpx reads the proxy variables only for a transport of its own making.
+    server, proxies = httpx2.URL(config.cluster.server), urllib.request.getproxies()
+    proxy = None if urllib.request.proxy_bypass(server.host) else proxies.get(server.scheme, proxies.get("all"))
+    proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+    return Client(config, transport=httpx2.HTTPTransport(verify=context, proxy=proxy))
+
+
 class KubeClient:
     def __init__(self, node: str) -> None:
         self._node = node
-        self._client = Client()
+        self._client = _connect()
         self._sent: dict[Event, tuple[str, int, float]] = {}
 
     def send_event(self, event: Event) -> None:

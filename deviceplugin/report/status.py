@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from deviceplugin import __version__
+from deviceplugin.config.cautions import cautions
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.model import Coverage, Finding, Kind, Offer
 from deviceplugin.reasons import Severity
@@ -78,6 +79,7 @@ class Status(_Part, frozen=True):
     cordons: list[CordonStatus]
     sources: list[Coverage]
     mdev_types: list[MdevType]  # of every mdev on the node, offered or not
+    config_warnings: list[str] = []
 
     @property
     def devices(self) -> list[DeviceStatus]:
@@ -111,6 +113,7 @@ def describe(
         ],
         list(sources),
         [MdevType(*pair) for pair in sorted(types)],
+        cautions(engine.config),
     )
 
 

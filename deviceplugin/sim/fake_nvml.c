@@ -2,6 +2,9 @@
  * A stand-in for libnvidia-ml.so.1, for the real pynvml to load. It is driven by files in the
  * directory `fake-nvml` beside it: `init`, and ADDRESS.KEY for each GPU. A file holds a number, or
  * `hang` or `crash`. A query whose file is missing is not supported.
+ *
+ * With NO_ATTACH it counts no GPUs, as drivers before 590.37 and the 600 branch do, unless the file
+ * `no-attach-works` holds 1. That a handle is then NOT_FOUND is a guess; `make test-gpu` checks it.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,7 +15,8 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, MAX_GPUS = 256 };
+enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13 };
+enum { NO_ATTACH = 2, MAX_GPUS = 256 };
 
 struct gpu { char address[32]; int watched; };
 struct field { unsigned id, scope; long long time, latency; unsigned type, status; unsigned long long value; };
@@ -20,6 +24,7 @@ struct event { struct gpu *gpu; unsigned long long type, data; unsigned gpu_inst
 
 static struct gpu gpus[MAX_GPUS];
 static unsigned gpu_count;
+static int blind;
 static FILE *events;
 
 static FILE *control(const char *address, const char *key, const char *mode)
@@ -76,14 +81,34 @@ int nvmlInitWithFlags(unsigned flags)
 		fprintf(users, "%d\n", getpid());
 		fclose(users);
 	}
+	blind = flags & NO_ATTACH && !setting("", "no-attach-works", 0);
 	return setting("", "init", OK);
+}
+
+int nvmlSystemGetDriverVersion(char *version, unsigned size)
+{
+	snprintf(version, size, "%ld.45.04", setting("", "driver", 570));
+	return OK;
 }
 
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int status) { return "Simulated Error"; }
 
+/* `bound` is a link to the fake node's directory of NVIDIA's driver. */
+static int is_bound(const char *address)
+{
+	char key[64];
+	FILE *directory;
+
+	snprintf(key, sizeof key, "bound/%s", address);
+	directory = control("", key, "r");
+	return directory && !fclose(directory);
+}
+
 int nvmlDeviceGetHandleByPciBusId_v2(const char *address, struct gpu **out)
 {
+	if (blind || !is_bound(address))
+		return NOT_FOUND;
 	*out = &gpus[gpu_count++ % MAX_GPUS];
 	snprintf((*out)->address, sizeof (*out)->address, "%s", address);
 	return setting(address, "handle", OK);
@@ -116,7 +141,12 @@ int nvmlDeviceGetTotalEccErrors(struct gpu *gpu, unsigned type, unsigned counter
 	return type == 1 && counter == 0 ? query_wide(gpu, "ecc-uncorrectable", out) : NOT_SUPPORTED;
 }
 
-/* Only the name from before driver 535, so that a missing symbol is exercised too. */
+/* Its name from driver 535. Unless `clocks-event-reasons` holds 1, it answers as pynvml does for a missing symbol. */
+int nvmlDeviceGetCurrentClocksEventReasons(struct gpu *gpu, unsigned long long *out)
+{
+	return setting("", "clocks-event-reasons", 0) ? query_wide(gpu, "clock-reasons", out) : FUNCTION_NOT_FOUND;
+}
+
 int nvmlDeviceGetCurrentClocksThrottleReasons(struct gpu *gpu, unsigned long long *out) { return query_wide(gpu, "clock-reasons", out); }
 
 int nvmlDeviceGetMigMode(struct gpu *gpu, unsigned *current, unsigned *pending)

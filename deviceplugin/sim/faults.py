@@ -1,13 +1,17 @@
 """Things that go wrong on a fake node."""
 
+import shutil
+
 from deviceplugin.addresses import first_function
 from deviceplugin.host import sysfs
-from deviceplugin.sim.node import AER_TOTALS, FakeNode, config_space
+from deviceplugin.sim.node import AER_TOTALS, FakeNode, config_space, resources
 from deviceplugin.sim.tree import write
 
 # What the kernel logs for each fault; {port} is the bridge above the device.
 KERNEL_MESSAGES = {
-    "reset-failed": "vfio-pci {id}: not ready 65535ms after FLR; giving up",
+    "flr-failed": "vfio-pci {id}: not ready 65535ms after FLR; giving up",  # a bus reset comes next
+    "reset-failed": "vfio-pci {id}: not ready 65535ms after bus reset; giving up",
+    "init-failed": "NVRM: GPU {id}: RmInitAdapter failed! (0x62:0x65:1792)",
     "wake-failed": "vfio-pci {id}: Unable to change power state from D3cold to D0, device inaccessible",
     "aer-failed": "pcieport {port}: AER: device recovery failed",
     "aer-recovered": "pcieport {port}: AER: device recovery successful",
@@ -54,3 +58,53 @@ def count_aer_error(node: FakeNode, address: str, kind: str) -> None:
 
 def set_link_width(node: FakeNode, address: str, lanes: int) -> None:
     write(node.directory(address) / "current_link_width", str(lanes))
+
+
+def raise_pcie_error(node: FakeNode, address: str, fatal: bool) -> None:
+    """As Linux 6.1 handles an uncorrectable error. Of the drivers here, only VFIO's have an error handler."""
+    port, driver = node.directory(address).parent.name, node.driver(address) or "pci"
+    functions = [function for function in _card(node, address) if node.is_present(function)]
+    unhandled = [function for function in functions if not sysfs.is_vfio_driver(node.driver(function))]
+    severity = "Fatal" if fatal else "Non-Fatal"
+    node.log(f"{driver} {address}: PCIe Bus Error: severity=Uncorrected ({severity}), type=Transaction Layer")
+    for function in unhandled:
+        node.log(f"{node.driver(function) or 'pci'} {function}: AER: can't recover (no error_detected callback)")
+    if fatal:
+        for function in functions:
+            clear_bars(node, function, woken=True)
+        node.log(f"pcieport {port}: AER: Root Port link has been reset (0)")
+    else:
+        count_aer_error(node, address, "nonfatal")
+    log_fault(node, "aer-failed" if unhandled else "aer-recovered", address)
+
+
+def clear_bars(node: FakeNode, address: str, woken: bool) -> None:
+    """A reset behind the kernel's back. If the device sleeps through it, the kernel's copy of its BARs is good."""
+    if woken:
+        awake = node.directory(address) / "power/runtime_active_time"
+        write(awake, str(int(awake.read_text()) + 100))
+    write(node.directory(address) / "config", config_space(node.part(address), assigned=()))
+
+
+def leave_bar_unassigned(node: FakeNode, address: str) -> None:
+    """BAR 1, as when the firmware has no room above 4 GiB."""
+    write(node.directory(address) / "resource", resources(assigned=(0,)))
+    write(node.directory(address) / "config", config_space(node.part(address), assigned=(0,)))
+
+
+def demand_direct_mapping(node: FakeNode, address: str, kind: str = "direct") -> None:
+    regions = node.directory(address).resolve() / "iommu_group/reserved_regions"
+    write(regions, f"0x00000000a1600000 0x00000000b97fffff {kind}\n{regions.read_text().strip()}")
+
+
+def set_open(node: FakeNode, device_id: str, is_open: bool, pid: int | None = None) -> None:
+    """A QEMU opens or closes the device. With a `pid`, its process can be seen. Only vfio-pci counts opens."""
+    directory = node.directory(device_id)
+    if sysfs.is_vfio_driver(node.driver(device_id)):
+        write(directory / "enable", str(int((directory / "enable").read_text()) + (1 if is_open else -1)))
+    if pid and is_open:
+        write(node.paths.proc / f"{pid}/comm", "qemu-kvm")
+        (node.paths.proc / f"{pid}/fd").mkdir()
+        (node.paths.proc / f"{pid}/fd/3").symlink_to(node.paths.vfio / str(node.group(device_id)))
+    elif pid:
+        shutil.rmtree(node.paths.proc / str(pid))

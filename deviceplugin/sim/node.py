@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import struct
 import uuid
+from collections.abc import Container
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +17,9 @@ from deviceplugin.sim.tree import Tree, link, write
 
 _TYPES_HEADER = "ID    : vGPU Name"
 _MDEV_DRIVER = "nvidia-vgpu-vfio"
+# Start, end and flags: a 32-bit BAR of registers and a 64-bit one of memory, the same for every function.
+_BARS = ((0xF0000000, 0xF0FFFFFF, 0x40200), (0x38000000000, 0x3800FFFFFFF, 0x14220C))
+_WIDE_PREFETCHABLE = 0xC
 AER_TOTALS = {"correctable": "TOTAL_ERR_COR", "nonfatal": "TOTAL_ERR_NONFATAL", "fatal": "TOTAL_ERR_FATAL"}
 
 
@@ -45,6 +50,9 @@ class FakeNode:
         write(root / "usr/pci.ids", f"10de  NVIDIA Corporation{products}")
         write(paths.sys / "bus/pci/rescan", b"")
         write(paths.proc / "cmdline", "intel_iommu=on iommu=pt")
+        (paths.sys / "module/vfio").mkdir(parents=True)
+        write(paths.sys / "module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "N")
+        write(paths.sys / "kernel/irq/1/chip_name", "IR-IO-APIC")
         write(paths.proc / "cpuinfo", "flags\t\t: fpu vmx")
         for pid, command in ((1, "systemd"), (2, "kthreadd"), (900, "nvidia-vgpu-mgr")):
             write(paths.proc / f"{pid}/comm", command)
@@ -119,6 +127,9 @@ class FakeNode:
             "driver_override": "(null)",
             "power_state": "D0",
             "power/runtime_status": "active",
+            "power/runtime_active_time": "100",
+            "enable": "0",
+            "resource": resources(),
             "current_link_width": "16",
             **{f"aer_dev_{kind}": f"{total} 0" for kind, total in AER_TOTALS.items()},
             **({"sriov_totalvfs": str(part.total_vfs)} if part.total_vfs else {}),
@@ -177,6 +188,7 @@ class FakeNode:
                 self.paths.mdev_devices.mkdir(parents=True, exist_ok=True)
                 write(directory / "mdev_supported_types" / type_id / "name", name)
             if part.vgpu_types:
+                self.tree.attach_vfio(directory)  # whatever its type, 0 included
                 self.list_creatable(address, part.vgpu_types)
                 write(directory / "nvidia/current_vgpu_type", "0")
 
@@ -184,7 +196,8 @@ class FakeNode:
         directory = self.directory(address)
         if driver := self.driver(address):
             (self.paths.pci_drivers / driver / address).unlink(missing_ok=True)
-        (directory / "driver").unlink(missing_ok=True)
+        if (directory / "driver").is_symlink():
+            self.tree.unlist(directory / "driver")
         for mdev in self.mdevs(address):
             self.remove_mdev(mdev)
         self.tree.detach_vfio(directory)
@@ -223,7 +236,7 @@ class FakeNode:
         (directory / "driver").unlink(missing_ok=True)
 
     def set_vgpu_type(self, vf: str, type_id: int, instance: int | None = None) -> None:
-        """As writing to a VF's nvidia/current_vgpu_type; 0 deletes its vGPU."""
+        """As writing to a VF's nvidia/current_vgpu_type; 0 deletes its vGPU. That raises no event."""
         types, directory = self.part(vf).vgpu_types, self.directory(vf)
         if not types or (type_id and type_id not in types) or self.driver(vf) != NVIDIA:
             raise SimError(f"{vf} cannot take type {type_id}; on nvidia it has: {types}")
@@ -231,9 +244,6 @@ class FakeNode:
             write(directory / "nvidia/gpu_instance_id", str(instance))
         write(directory / "nvidia/current_vgpu_type", str(type_id))
         self.list_creatable(vf, {} if type_id else types)
-        self.tree.detach_vfio(directory)
-        if type_id:
-            self.tree.attach_vfio(directory)
 
     def list_creatable(self, vf: str, types: dict[int, str]) -> None:
         lines = [_TYPES_HEADER, *(f"{type_id:<5} : {name}" for type_id, name in types.items())]
@@ -244,7 +254,15 @@ class FakeNode:
         self.tree.make_node(name)
 
 
-def config_space(part: Part) -> bytes:
-    """A healthy VF reads all ones in its IDs, and only there."""
+def config_space(part: Part, assigned: Container[int] = (0, 1)) -> bytes:
+    """A healthy VF reads all ones in its IDs, and only there. Its BARs are in its card's config space."""
     ids = b"\xff" * 4 if part.physfn else bytes.fromhex(part.pci_id + part.vendor)[::-1]
-    return (ids + b"\x06\x00\x10\x00\xa1" + bytes.fromhex(part.pci_class)[::-1]).ljust(64, b"\0")
+    header = (ids + b"\x06\x00\x10\x00\xa1" + bytes.fromhex(part.pci_class)[::-1]).ljust(16, b"\0")
+    starts = [start if index in assigned else 0 for index, (start, _, _) in enumerate(_BARS)]
+    bars = b"" if part.physfn else struct.pack("<IQ", starts[0], starts[1] | _WIDE_PREFETCHABLE)
+    return (header + bars).ljust(64, b"\0")
+
+
+def resources(assigned: Container[int] = (0, 1)) -> str:
+    rows = [_BARS[index] if index < len(_BARS) and index in assigned else (0, 0, 0) for index in range(13)]
+    return "\n".join(" ".join(f"0x{number:016x}" for number in row) for row in rows)

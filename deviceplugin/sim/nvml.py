@@ -4,9 +4,9 @@ import subprocess
 from pathlib import Path
 
 from deviceplugin.host.nvml.library import NAME, OPERATOR_DRIVER_ROOT
-from deviceplugin.sim.hardware import SimError
+from deviceplugin.sim.hardware import NVIDIA, SimError
 from deviceplugin.sim.node import FakeNode
-from deviceplugin.sim.tree import write
+from deviceplugin.sim.tree import link, write
 from deviceplugin.text import cause
 
 # `handle`, `query` and `register` hold an NVML status; the others, the value to report.
@@ -30,6 +30,8 @@ class FakeNvml:
         self.library = node.root / OPERATOR_DRIVER_ROOT / "usr/lib64" / NAME
         self._controls = self.library.with_name("fake-nvml")
         self._controls.mkdir(parents=True, exist_ok=True)
+        if not (self._controls / "bound").is_symlink():
+            link(self._controls / "bound", node.paths.pci_drivers / NVIDIA)
 
     def install(self) -> None:
         draft, source = self.library.with_name("draft.so"), Path(__file__).with_name("fake_nvml.c")

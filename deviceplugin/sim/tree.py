@@ -48,8 +48,8 @@ class Tree:
             os.mknod(path, stat.S_IFCHR | 0o666, _NULL_DEVICE)  # a container runtime insists on a device
 
     def unlist(self, entry: Path) -> None:
-        """Removes a bus's link. Keeping its inode alive gives the next one a new number, as sysfs does."""
-        grave = self.private / "removed" / entry.name
+        """Removes a link. Keeping its inode alive gives the next one a new number, as sysfs does."""
+        grave = self.private / "removed" / f"{entry.parent.name}-{entry.name}"
         grave.parent.mkdir(exist_ok=True)
         grave.unlink(missing_ok=True)
         os.link(entry, grave, follow_symlinks=False)
@@ -71,6 +71,8 @@ class Tree:
     def join_group(self, device: Path, group: str | None = None) -> None:
         directory = self.paths.iommu_groups / (group or self._take_number(self.paths.iommu_groups))
         link(directory / "devices" / device.name, device)
+        if group is None:
+            write(directory / "reserved_regions", "0x00000000fee00000 0x00000000feefffff msi")
         link(device / "iommu_group", directory)
 
     def leave_group(self, device: Path) -> None:

@@ -76,11 +76,15 @@ class Boot(Struct):
     faults: list[Fault] = []
     inodes: dict[str, int] = {}
     flapping: list[Flapping] = []
-    failed_starts: dict[str, list[float]] = {}
+    failed_starts: dict[str, list[float]] = {}  # only release 0.1.0 counts these: they do not say which vGPU
     link_widths: dict[str, int] = {}
     aer_counts: dict[str, tuple[int, int]] = {}
     offered: dict[str, Offered] = {}
     repairs: dict[str, RepairTries] = {}
+    failed_vgpus: dict[str, dict[str, float]] = {}  # by GPU: when each vGPU last failed to start
+    idle_counts: dict[str, tuple[int, int]] = {}  # see health/occupancy.py
+    replugged: set[str] = set()  # their ports' error counters have not been read since
+    unanswering: set[str] = set()  # silent since a failed reset or wake
 
 
 class Cordon(Struct, frozen=True):

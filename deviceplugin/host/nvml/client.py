@@ -10,6 +10,7 @@ from deviceplugin.host.child import ChildError, ChildSlot
 from deviceplugin.host.nvml.messages import Begin, Message, Reading, Unusable
 
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
+_ABOUT_THE_GPU = ("answered", "lost", "reset-required")
 
 
 def helper_slot(state_dir: Path, purpose: str) -> ChildSlot:
@@ -39,7 +40,28 @@ async def poll(
 
     A GPU that hangs or crashes the helper is blamed, and a new helper goes on with the rest.
     """
-    waiting, denied = list(gpus), []
+    readings: list[Reading] = []
+
+    def take(reading: Reading) -> None:
+        readings.append(reading)
+        if reading.outcome != "not-found":
+            on_reading(reading)
+
+    problem = await _poll_each(slot, library, gpus, deadline, take)
+    works = any(reading.outcome in _ABOUT_THE_GPU for reading in readings)
+    for reading in readings:
+        # If NVML finds no GPU at all, the fault may be NVML's.
+        if works and reading.outcome == "not-found":
+            on_reading(Reading(reading.gpu, "no-handle", reading.detail))
+    if denied := [reading.gpu for reading in readings if reading.outcome == "no-permission"]:
+        return problem or f"no permission on /dev/nvidia* for {', '.join(denied)}"
+    return problem or (f"NVML answers for no GPU ({readings[0].detail})" if readings and not works else None)
+
+
+async def _poll_each(
+    slot: ChildSlot, library: Path, gpus: Sequence[str], deadline: float, on_reading: Callable[[Reading], None]
+) -> str | None:
+    waiting = list(gpus)
     while waiting:
         current = None
         try:
@@ -52,8 +74,6 @@ async def poll(
                     elif isinstance(message, Reading):
                         current = None
                         waiting.remove(message.gpu)
-                        if message.outcome == "no-permission":
-                            denied.append(message.gpu)
                         on_reading(message)
             break
         except ChildError as error:
@@ -61,4 +81,4 @@ async def poll(
                 return f"the NVML helper {error}"
             waiting.remove(current)
             on_reading(Reading(current, "no-answer", f"the NVML helper {error}"))
-    return f"no permission on /dev/nvidia* for {', '.join(denied)}" if denied else None
+    return None

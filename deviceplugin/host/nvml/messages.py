@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+_Outcome = Literal["answered", "lost", "reset-required", "no-handle", "no-answer", "no-permission", "not-found"]
+
 
 class Unusable(Struct, tag=True):
     """NVML cannot be used at all. This says nothing about any GPU."""
@@ -21,7 +23,7 @@ class Reading(Struct, tag=True):
     """None means that the call is not supported or failed, which is no signal."""
 
     gpu: str
-    outcome: Literal["answered", "lost", "reset-required", "no-handle", "no-answer", "no-permission"] = "answered"
+    outcome: _Outcome = "answered"
     detail: str = ""
     recovery_action: int | None = None
     remap_pending: bool | None = None

@@ -1,0 +1,38 @@
+"""Which IOMMU groups something has open. A group opens once, so the next VM would get EBUSY.
+
+Only positive evidence counts. Other code can leave a function's `enable` count raised, but nothing
+except an open raises it while the function stays bound to VFIO.
+"""
+
+from collections.abc import Mapping
+
+from deviceplugin import reasons
+from deviceplugin.host.snapshot import Function, Opener, Use
+from deviceplugin.model import Finding, finding
+
+IdleCounts = dict[str, tuple[int, int]]  # by address: the binding, and the lowest count seen under it
+
+
+def follow_counts(idle: IdleCounts, uses: Mapping[str, Use]) -> None:
+    for address, use in uses.items():
+        binding, lowest = idle.get(address, (use.binding, use.count))
+        idle[address] = use.binding, min(lowest, use.count) if binding == use.binding else use.count
+
+
+def evidence_of_use(
+    function: Function | None, uses: Mapping[str, Use | None], opener: Opener | None, idle: IdleCounts
+) -> str | None:
+    """Says what shows that the group of a device is open. `function` is None for an mdev."""
+    if opener:
+        return f"process {opener.pid} ({opener.command})"
+    for address in (function.address, *function.mates) if function else ():
+        if use := uses.get(address):
+            binding, lowest = idle.get(address, (use.binding, use.count))
+            if use.interrupts or (binding == use.binding and use.count > lowest):
+                return f"a process that uses {address}"
+    return None
+
+
+def open_elsewhere(device_id: str, group: str | None, evidence: str) -> Finding:
+    message = f"no pod holds {device_id}, but {evidence} has /dev/vfio/{group} open"
+    return finding(reasons.OPEN_ELSEWHERE, device_id, message)

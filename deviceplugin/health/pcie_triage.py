@@ -1,0 +1,73 @@
+"""What the kernel's PCIe errors, failed resets and failed wakes mean for the functions that they concern."""
+
+from collections.abc import Iterator
+
+from deviceplugin import reasons
+from deviceplugin.addresses import first_function
+from deviceplugin.health.incidents import Incident, What
+from deviceplugin.health.ledger import Ledger
+from deviceplugin.host.snapshot import Function, Snapshot
+from deviceplugin.host.sysfs import is_vfio_driver
+from deviceplugin.state.format import Fault
+
+_RECOVERY_TAKES = 150.0  # from an error to the kernel's verdict; a link reset can wait a minute
+_AER = (What.AER_FATAL, What.AER_NON_FATAL, What.AER_FAILED, What.AER_RECOVERED)
+
+
+class PcieTriage:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._errors: dict[str, tuple[What, float]] = {}  # by card: the error that the kernel is dealing with
+
+    def faults_of(self, incident: Incident, snapshot: Snapshot) -> Iterator[Fault]:
+        message = f"{incident.subject}: {incident.text}"
+        functions = _at_or_below(incident, snapshot)
+        for function in functions:
+            if reason := self._reason(incident.what, function, snapshot):
+                yield Fault(function.address, reason, message)
+        if incident.what in (What.AER_FAILED, What.AER_RECOVERED):
+            for function in functions:
+                self._errors.pop(first_function(function.address), None)
+
+    def _reason(self, what: What, function: Function, snapshot: Snapshot) -> str | None:
+        address, card = function.address, first_function(function.address)
+        if what is What.AER_RECOVERED:
+            self._ledger.drop(address, [reasons.AER_FAILED])
+            return reasons.AER_RECOVERED
+        if what is What.AER_FAILED:
+            return reasons.AER_FAILED if self._was_fatal(function, snapshot) else reasons.AER_UNHANDLED
+        if what in _AER:
+            if self._error_on(card) is not What.AER_FATAL:
+                self._errors[card] = what, self._ledger.clock()
+            return None
+        if what is What.RESET_SUCCEEDED:
+            self._ledger.drop(address, [reasons.RESET_FAILED])
+            return None
+        if function.is_silent:
+            self._ledger.boot.unanswering.add(address)
+        elif what is What.FUNCTION_RESET_FAILED and not (function.physfn or function.trouble):
+            return None  # config space answers, so the bus reset that followed has cured it
+        return reasons.WAKE_FAILED if what is What.WAKE_FAILED else reasons.RESET_FAILED
+
+    def _error_on(self, card: str) -> What | None:
+        what, at = self._errors.get(card, (None, 0.0))
+        return what if self._ledger.clock() - at < _RECOVERY_TAKES else None
+
+    def _was_fatal(self, function: Function, snapshot: Snapshot) -> bool:
+        """Recovery "fails" after any error if one function has no handler, though a non-fatal one resets nothing."""
+        card = first_function(function.address)
+        # A uevent does not give the severity, but only a fatal error resets the link, which clears the BARs.
+        if function.vitals.bars.cleared:
+            return True
+        if error := self._error_on(card):
+            return error is What.AER_FATAL
+        siblings = (snapshot.functions.get(f"{card[:-1]}{number}") for number in range(8))
+        return all(is_vfio_driver(one.driver) for one in siblings if one)
+
+
+def _at_or_below(incident: Incident, snapshot: Snapshot) -> list[Function]:
+    """A port reports the errors and recovery of whatever is plugged into it."""
+    if function := snapshot.functions.get(incident.subject):
+        return [function]
+    below = (one for one in snapshot.functions.values() if incident.subject in one.bridges and not one.physfn)
+    return list(below) if incident.what in _AER else []

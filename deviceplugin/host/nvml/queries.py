@@ -1,0 +1,159 @@
+"""Every call that is made to NVML. They only read.
+
+`make test-gpu` carries this file to other machines, so it needs only pynvml and Python 3.9.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml as nvml
+
+UNUSABLE = {
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "version mismatch between the NVML library and the loaded driver",
+    nvml.NVML_ERROR_NO_PERMISSION: "no permission on /dev/nvidia*",
+    nvml.NVML_ERROR_OPERATING_SYSTEM: "no permission on /dev/nvidia*: the operating system blocked access",
+}
+_DENIED = (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM)
+_BROKEN = (nvml.NVML_ERROR_UNKNOWN, nvml.NVML_ERROR_IRQ_ISSUE, nvml.NVML_ERROR_INSUFFICIENT_POWER)
+_GRAVE = (
+    nvml.NVML_ERROR_GPU_IS_LOST,
+    nvml.NVML_ERROR_RESET_REQUIRED,
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+)
+_HW_SLOWDOWN = 0x08 | 0x40 | 0x80  # general, thermal, power brake
+_ABSENT = (nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_ERROR_GPU_NOT_FOUND)
+_WHOLE_GPU = 0xFFFFFFFF
+_MAX_INSTANCES = 64
+
+_Facts = dict[str, Any]
+
+
+def start(library: str, flags: int = nvml.NVML_INIT_FLAG_NO_GPUS) -> None:
+    """Not NO_ATTACH: with it most drivers count no GPUs. A bad GPU fails only its own handle either way."""
+    # By full path: LD_LIBRARY_PATH would expose the driver root's libc too.
+    nvml.nvmlLib = ctypes.CDLL(library)
+    nvml.nvmlInitWithFlags(flags)
+
+
+def stop() -> None:
+    nvml.nvmlShutdown()
+
+
+def _ask(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except nvml.NVMLError as error:
+        if error.value in _GRAVE:
+            raise
+        return None
+
+
+def handle_of(gpu: str) -> Any:
+    return nvml.nvmlDeviceGetHandleByPciBusId(gpu.encode())
+
+
+def _read_recovery_action(handle: Any, reading: _Facts) -> None:
+    fields = _ask(nvml.nvmlDeviceGetFieldValues, handle, [nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+    if fields and fields[0].nvmlReturn == nvml.NVML_SUCCESS:  # an unsupported field reads zero
+        reading["recovery_action"] = fields[0].value.uiVal
+
+
+def _read_memory(handle: Any, reading: _Facts) -> None:
+    if rows := _ask(nvml.nvmlDeviceGetRemappedRows, handle):
+        reading["remap_pending"], reading["remap_failed"] = bool(rows[2]), bool(rows[3])
+    pending = _ask(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
+    if pending is not None:
+        causes = range(nvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
+        reading["retirement_pending"] = bool(pending)
+        reading["retired_pages"] = sum(len(_ask(nvml.nvmlDeviceGetRetiredPages, handle, c) or ()) for c in causes)
+    reading["ecc_uncorrectable"] = _ask(
+        nvml.nvmlDeviceGetTotalEccErrors,
+        handle,
+        nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+        nvml.NVML_VOLATILE_ECC,
+    )
+
+
+def _read_clocks(handle: Any, reading: _Facts) -> None:
+    reasons = _ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    if reasons is None:  # its name before driver 535
+        reasons = _ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+    if reasons is not None:
+        reading["hw_slowdown"] = bool(reasons & _HW_SLOWDOWN)
+
+
+def _read_mig(handle: Any, reading: _Facts) -> None:
+    modes = _ask(nvml.nvmlDeviceGetMigMode, handle)
+    if modes is None:
+        return
+    reading["mig_on"], reading["mig_pending"] = bool(modes[0]), modes[0] != modes[1]
+    if not reading["mig_on"]:
+        return
+    # GPU instances, not MIG devices: on a vGPU host the guest creates the compute instances.
+    counts = []
+    for profile in range(nvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
+        if info := _ask(nvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, profile, 1):
+            found, count = (nvml.c_nvmlGpuInstance_t * _MAX_INSTANCES)(), ctypes.c_uint()
+            if _ask(nvml.nvmlDeviceGetGpuInstances, handle, info.id, found, ctypes.byref(count)) is None:
+                return
+            counts.append(count.value)
+    reading["mig_instances"] = sum(counts) if counts else None
+
+
+def _read_vgpu_types(handle: Any, reading: _Facts) -> None:
+    for type_id in _ask(nvml.nvmlDeviceGetSupportedVgpus, handle) or ():
+        if name := _ask(nvml.nvmlVgpuTypeGetName, type_id):
+            reading.setdefault("vgpu_types", {})[type_id] = name
+
+
+def examine(gpu: str) -> _Facts:
+    """The fields of a Reading. Raises NVMLError if NVML as a whole is unusable."""
+    reading: _Facts = {}
+    try:
+        handle = handle_of(gpu)
+        for read in (_read_recovery_action, _read_memory, _read_clocks, _read_mig, _read_vgpu_types):
+            read(handle, reading)
+    except nvml.NVMLError as error:
+        reading["detail"] = str(error)
+        if error.value == nvml.NVML_ERROR_GPU_IS_LOST:
+            reading["outcome"] = "lost"
+        elif error.value == nvml.NVML_ERROR_RESET_REQUIRED:
+            reading["outcome"] = "reset-required"
+        elif error.value in _DENIED:
+            reading["outcome"] = "no-permission"
+        elif error.value in UNUSABLE:
+            raise
+        elif error.value in _ABSENT:
+            reading["outcome"] = "not-found"
+        else:
+            reading["outcome"] = "no-handle" if error.value in _BROKEN else "no-answer"
+    return reading
+
+
+class XidEvents:
+    def __init__(self) -> None:
+        self._set = nvml.nvmlEventSetCreate()
+        self._gpus: dict[object, str] = {}  # by pointer value: two handles to one GPU compare unequal
+
+    def watch(self, gpu: str) -> bool:
+        try:
+            handle = handle_of(gpu)
+            nvml.nvmlDeviceRegisterEvents(handle, nvml.nvmlEventTypeXidCriticalError, self._set)
+        except nvml.NVMLError:
+            return False
+        self._gpus[ctypes.cast(handle, ctypes.c_void_p).value] = gpu
+        return True
+
+    def wait(self, milliseconds: int) -> "Iterator[tuple[str, int, int | None]]":
+        """The GPU, Xid and MIG instance of the next event, if one comes in time."""
+        try:
+            event = nvml.nvmlEventSetWait_v2(self._set, milliseconds)
+        except nvml.NVMLError as error:
+            if error.value != nvml.NVML_ERROR_TIMEOUT:
+                raise
+            return
+        if gpu := self._gpus.get(ctypes.cast(event.device, ctypes.c_void_p).value):
+            yield gpu, event.eventData, None if event.gpuInstanceId == _WHOLE_GPU else event.gpuInstanceId

@@ -1,0 +1,53 @@
+"""Learns the names of SR-IOV vGPU types from `creatable_vgpu_types`.
+
+That read takes the driver's global lock, so it can stall on any card because of any other. It is made
+rarely, on one VF a card, and its outcome never counts for or against a device.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from deviceplugin.host.attributes import Attributes
+from deviceplugin.host.guard import Guard, Hung
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import Function
+from deviceplugin.host.vgpu_types import parse_creatable
+
+
+class TypeList:
+    """Of one card."""
+
+    def __init__(self, paths: HostPaths, guard: Guard) -> None:
+        self._devices = str(paths.pci_devices)
+        self._guard = guard
+        self._asked_about: set[int] = set()
+        self._waiting_on: str | None = None
+        self.names: Mapping[int, str] = {}
+
+    def follow(self, vfs: Sequence[Function], due: bool) -> None:
+        """Reads when a type appears that has no name, and when `due`: new MIG instances make new types creatable."""
+        free = next((vf for vf in vfs if vf.vgpu_type == 0), None)
+        unnamed = {vf.vgpu_type: vf for vf in vfs if vf.vgpu_type and vf.vgpu_type not in self.names}
+        news = {key: vf for key, vf in unnamed.items() if key not in self._asked_about}
+        if self._waiting_on and not self._read(self._waiting_on):
+            return
+        if free and (due or news or not self._asked_about) and not self._read(free.address):
+            return
+        self._asked_about.add(0)
+        for type_id, vf in news.items():
+            # Some drivers list a VF's own type on it.
+            if type_id not in self.names and not self._read(vf.address):
+                return
+            self._asked_about.add(type_id)
+
+    def _read(self, vf: str) -> bool:
+        # The guard knows this directory apart from the VF's own, so a hang here refuses none of the VF's reads.
+        files = Attributes(self._guard, f"{self._devices}/{vf}/nvidia")
+        try:
+            listed = parse_creatable(files.optional_text("creatable_vgpu_types"))
+        except Hung:
+            self._waiting_on = vf
+            return False
+        self._waiting_on = None
+        if not listed.items() <= self.names.items():
+            self.names = {**self.names, **listed}
+        return True
