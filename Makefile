@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IN_GUEST = hack/lab/kernel/run env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=120 \
+	$(BIN)/pytest -c /dev/null -p no:cacheprovider --rootdir . --confcutdir tests/kernel -v --color no $(ARGS)
 
-.PHONY: demo test lint generate test-compat test-manifests test-cluster test-kernel kind bench soak clean bytecode
+.PHONY: demo test lint generate test-compat test-manifests test-cluster test-kernel test-gpu kind bench soak clean bytecode
 
 demo: .venv/runtime
 	$(BIN)/deviceplugin demo
@@ -26,8 +28,12 @@ test-cluster: .venv/dev
 	hack/lab/cluster/run $(BIN)/pytest -p no:cacheprovider -v -x --timeout 400 tests/cluster
 
 test-kernel: bytecode
-	hack/lab/kernel/run env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=120 \
-		$(BIN)/pytest -c /dev/null -p no:cacheprovider --rootdir . --confcutdir tests/kernel -v --color no tests/kernel
+	$(IN_GUEST) tests/kernel
+	BAD_FIRMWARE=1 $(IN_GUEST) tests/kernel/bad_firmware.py
+
+test-gpu: .venv/runtime
+	$(BIN)/python -m hack.gpu_check dist/test-gpu.pyz
+	$(PYTHON) dist/test-gpu.pyz $(ARGS)
 
 kind:
 	hack/kind/up

@@ -23,7 +23,7 @@ spec:
       automountServiceAccountToken: true
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: 10
-      hostPID: true  # so that doctor can see the vGPU manager
+      hostPID: true  # to see the vGPU manager, and a QEMU that outlived its pod
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:

@@ -5,11 +5,13 @@ import ctypes
 import fcntl
 import os
 import struct
+import subprocess
 from pathlib import Path
 
-PCI = Path("/sys/bus/pci/devices")
+PCI, MDEVS = Path("/sys/bus/pci/devices"), Path("/sys/bus/mdev/devices")
 WITH_AUDIO, AUDIO_FUNCTION, ALONE, VGPU_HOST = "0000:01:00.0", "0000:01:00.1", "0000:02:00.0", "0000:03:00.0"
 PORT_OF_ALONE = "0000:00:12.0"
+SRIOV_HOST, VFS = "0000:04:00.0", ("0000:04:00.1", "0000:04:00.2")
 
 _SET_IOMMU, _GROUP_STATUS, _SET_CONTAINER, _DEVICE_FD = 0x3B66, 0x3B67, 0x3B68, 0x3B6A
 _TYPE1, _VIABLE = 1, 1
@@ -23,6 +25,10 @@ if "deviceplugin_lab" not in Path("/proc/cmdline").read_text().split():
 def drop_net_admin():
     """From the processes that this one starts. As in a pod, their uevent buffer is then small enough to overrun."""
     assert ctypes.CDLL(None).prctl(_CAPBSET_DROP, _CAP_NET_ADMIN) == 0
+
+
+def is_present(device):
+    return (PCI / device).exists() or (MDEVS / device).exists()
 
 
 def driver(address):
@@ -58,7 +64,59 @@ def create_mdev(uuid):
 
 
 def remove_mdev(uuid):
-    Path(f"/sys/bus/mdev/devices/{uuid}/remove").write_text("1")
+    (MDEVS / uuid / "remove").write_text("1")
+
+
+def set_vfs(count):
+    """The steps of NVIDIA's sriov-manage."""
+    if int((PCI / SRIOV_HOST / "sriov_numvfs").read_text()) != count:
+        bind(SRIOV_HOST, "pci-pf-stub")
+        (PCI / SRIOV_HOST / "sriov_numvfs").write_text(str(count))
+    for address in (*VFS[:count], SRIOV_HOST):
+        bind(address, "nvidia")
+
+
+@contextlib.contextmanager
+def vfs_of_vfio_pci():
+    Path("/sys/module/vfio_pci/parameters/enable_sriov").write_text("Y")
+    (PCI / SRIOV_HOST / "sriov_numvfs").write_text("1")
+    try:
+        yield
+    finally:
+        (PCI / SRIOV_HOST / "sriov_numvfs").write_text("0")
+
+
+def vgpu_type(vf):
+    return int((PCI / vf / "nvidia/current_vgpu_type").read_text())
+
+
+def set_vgpu_type(vf, type_id):
+    if vgpu_type(vf) != type_id:
+        (PCI / vf / "nvidia/current_vgpu_type").write_text(str(type_id))
+
+
+@contextlib.contextmanager
+def memory_claimed(address, by_function=True):
+    """As a boot framebuffer claims the largest BAR."""
+    rows = [[int(word, 16) for word in line.split()] for line in (PCI / address / "resource").read_text().splitlines()]
+    start, end, _ = max(rows[:6], key=lambda row: row[1] - row[0])
+    parameter = Path("/sys/module/lab_ids/parameters/framebuffer")
+    if not by_function:
+        remove(address)  # so that a rescan finds no room for the BAR
+    parameter.write_text(f"{start:x} {end - start + 1:x}")
+    try:
+        yield
+    finally:
+        parameter.write_text("none")
+
+
+@contextlib.contextmanager
+def without_module(name):
+    subprocess.run(["/run/busybox", "rmmod", name], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["/run/busybox", "insmod", f"/run/modules/{name}.ko"], check=True)
 
 
 def kernel_says(text):
@@ -82,6 +140,12 @@ def _express_capability(address):
 def power_slot(on):
     """Without power the device in ALONE's slot reads all ones, and the kernel raises no event."""
     _set_bits(PORT_OF_ALONE, _express_capability(PORT_OF_ALONE) + 0x18, 0x400, not on)
+
+
+def allow_resets(allowed):
+    """Without power, each of the resets in a VM's start waits a minute for the device."""
+    Path("/sys/module/lab_ids/parameters/no_bus_reset").write_text("0" if allowed else "1")
+    (PCI / ALONE / "reset_method").write_text("default" if allowed else "\n")
 
 
 def inject_aer(error):

@@ -1,13 +1,11 @@
-"""The daemon on real sysfs, vfio-pci, mdev and uevents. The tests share one daemon: a start is slow here."""
+"""The daemon on real sysfs, vfio-pci, mdev and uevents."""
 
 import asyncio
 import os
 import signal
-import tempfile
 import threading
 from pathlib import Path
 
-import pytest
 from msgspec.structs import replace
 
 from deviceplugin.host.paths import HostPaths
@@ -16,54 +14,9 @@ from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA
 from deviceplugin.sim.node import FakeNode
 from tests.kernel import guest
-from tests.kernel.guest import ALONE, AUDIO_FUNCTION, VGPU_HOST, WITH_AUDIO
+from tests.kernel.guest import ALONE, AUDIO_FUNCTION, SRIOV_HOST, VFS, VGPU_HOST, WITH_AUDIO
+from tests.kernel.lab import L40S_4Q_ID, MDEV, PERIODIC, assert_starts, put_back, switch_to, why_it_fails
 from tests.rig import T4, T4_1Q, Rig, eventually
-
-MDEV = "11111111-2222-3333-4444-555555555555"
-EVENTS_ONLY = "timings: {interval: 1h}"
-PERIODIC = "timings: {interval: 500ms, kubeletWarmUp: 0, repairBackoff: 3s}"
-
-
-def put_back():
-    guest.power_slot(on=True)
-    guest.rescan()
-    for address in (WITH_AUDIO, AUDIO_FUNCTION, ALONE):
-        guest.bind(address)
-    guest.bind(VGPU_HOST, NVIDIA)
-    for uuid in os.listdir("/sys/bus/mdev/devices"):
-        guest.remove_mdev(uuid)
-
-
-def switch_to(rig, config):
-    if rig.config_file.read_text() != config:
-        loads = len(rig.daemon.logs("loaded the new configuration"))
-        rig.configure(config)
-        eventually(lambda: len(rig.daemon.logs("loaded the new configuration")) > loads, every=0.2)
-
-
-@pytest.fixture(scope="module")
-def running():
-    put_back()
-    guest.drop_net_admin()
-    rig = Rig(Path(tempfile.mkdtemp()), real_host=True)
-    names = FakeNode.create(rig.directory / "names").root / "usr/pci.ids"
-    del rig.environment["DEVICEPLUGIN_INTERVAL"]
-    rig.kubelet.start()
-    rig.start(f"--pci-ids={names}", "--forget-after=1h", config=EVENTS_ONLY)
-    yield rig
-    rig.close()
-
-
-@pytest.fixture
-def rig(running):
-    """With the periodic check an hour away, so that only events can tell the daemon anything."""
-    switch_to(running, EVENTS_ONLY)
-    running.expect(T4, 2, 2)
-    yield running
-    print(running.daemon.log_path.read_text()[-3000:])
-    put_back()
-    for gpu in (ALONE, VGPU_HOST):
-        running.ask("clear", gpu)
 
 
 def nodes_for(rig, resource, device):
@@ -75,6 +28,9 @@ def test_the_simulator_reads_as_the_real_kernel_does(rig):
     gpu = presets.card(WITH_AUDIO, bridges=("0000:00:11.0",), numa=-1)
     host = presets.card(VGPU_HOST, bridges=("0000:00:13.0",), numa=-1, driver=NVIDIA, mdev_types=presets.T4_TYPES)
     node.plug(gpu, presets.companion(gpu, 1), presets.card(ALONE, bridges=("0000:00:12.0",), numa=-1), host)
+    l40s = presets.card(SRIOV_HOST, "26b9", bridges=("0000:00:14.0",), numa=-1, driver=NVIDIA, total_vfs=2)
+    types = {L40S_4Q_ID: "NVIDIA L40S-4Q"}
+    node.plug(l40s, *(replace(l40s, address=vf, physfn=SRIOV_HOST, total_vfs=0, vgpu_types=types) for vf in VFS))
 
     def seen(root):
         """Everything in a snapshot, less the numbers that a kernel is free to choose."""
@@ -85,15 +41,21 @@ def test_the_simulator_reads_as_the_real_kernel_does(rig):
             mates = sorted(other for other in records if records[other].group == record.group)
             plain = replace(record, inode=0, group=None)
             if key in snapshot.functions:
-                plain = replace(plain, subsystem_id="", vitals=replace(record.vitals, link_width=None))
+                plain = replace(
+                    plain, subsystem_id="", vitals=replace(record.vitals, link_width=None, bar_registers=b"")
+                )
             bus = "pci" if key in snapshot.functions else "mdev"
             cdevs = len(list(root.glob(f"sys/bus/{bus}/devices/{key}/vfio-dev/vfio*")))
             bound = [path.relative_to(root) for path in root.glob(f"sys/bus/{bus}/drivers/*/{key}")]
             facts[key] = plain, mates, record.group in snapshot.vfio_nodes, cdevs, bound
-        return facts, len(snapshot.vfio_nodes), snapshot.has_mdev_bus
+        counts = {address: use.count for address, use in snapshot.uses.items()}
+        return facts, len(snapshot.vfio_nodes), snapshot.has_mdev_bus, snapshot.creatable_types, counts
 
     steps = [
         (lambda: guest.create_mdev(MDEV), lambda: node.create_mdev(VGPU_HOST, "GRID T4-1Q", MDEV)),
+        (lambda: guest.set_vgpu_type(VFS[0], L40S_4Q_ID), lambda: node.set_vgpu_type(VFS[0], L40S_4Q_ID)),
+        (lambda: guest.set_vgpu_type(VFS[0], 0), lambda: node.set_vgpu_type(VFS[0], 0)),
+        (lambda: guest.unbind(VFS[1]), lambda: node.unbind(VFS[1])),
         (lambda: guest.unbind(AUDIO_FUNCTION), lambda: node.unbind(AUDIO_FUNCTION)),
         (lambda: guest.bind(AUDIO_FUNCTION, "pci-pf-stub"), lambda: node.bind(AUDIO_FUNCTION, "pci-pf-stub")),
         (lambda: guest.remove(ALONE), lambda: node.remove(ALONE)),
@@ -104,7 +66,10 @@ def test_the_simulator_reads_as_the_real_kernel_does(rig):
     for real, fake in steps:
         real()
         fake()
-        assert seen(node.root) == seen(Path("/"))
+        (fake_records, *fake_rest), (real_records, *real_rest) = seen(node.root), seen(Path("/"))
+        for key in fake_records.keys() | real_records.keys():
+            assert fake_records[key] == real_records[key], f"{fake_records[key]}\n{real_records[key]}"
+        assert fake_rest == real_rest
     for name in ("config", "current_link_width", "power_state", "power/runtime_status", "aer_dev_fatal", "remove"):
         assert (guest.PCI / ALONE / name).is_file() and (node.directory(ALONE) / name).is_file()
 
@@ -190,14 +155,23 @@ def test_an_aer_error_that_the_kernel_recovers_from_only_warns(rig):
     assert rig.kubelet.counts(T4) == (2, 2)
 
 
-def test_a_failed_aer_recovery_is_unhealthy_until_the_gpu_is_replugged(rig):
-    guest.unbind(ALONE)  # with no driver to handle the error, recovery fails
+def test_a_non_fatal_error_with_no_handler_only_warns_and_a_vm_works(rig):
+    guest.unbind(ALONE)  # with no driver to handle the error, recovery "fails"
     guest.inject_aer("POISON_TLP")
+    eventually(lambda: "aer-unhandled" in (rig.state_dir / "state.json").read_text(), every=0.2)
+    guest.bind(ALONE)
+    eventually(lambda: "aer-unhandled" in rig.reasons(ALONE))
+    assert_starts(rig, ALONE)
+
+
+def test_a_fatal_error_with_no_handler_is_unhealthy_until_the_gpu_is_replugged(rig):
+    guest.unbind(ALONE)
+    guest.inject_aer("MALF_TLP")
     eventually(lambda: "aer-recovery-failed" in (rig.state_dir / "state.json").read_text(), every=0.2)
     guest.bind(ALONE)
     eventually(lambda: "aer-recovery-failed" in rig.reasons(ALONE))
     assert rig.kubelet.counts(T4) == (2, 1)
-    guest.remove(ALONE)
+    why_it_fails(ALONE)
     put_back()
     rig.expect(T4, 2, 2)
 
@@ -207,11 +181,12 @@ def test_without_the_kernel_log_uevents_tell_how_a_recovery_ended(rig):
     blind.kubelet.start()
     (blind.directory / "vfio").symlink_to("/dev/vfio")
     blind.start(f"--dev-dir={blind.directory}", "--interval=1h")
-    guest.inject_aer("MALF_TLP")
+    guest.inject_aer("POISON_TLP")
     eventually(lambda: "aer-recovered" in blind.reasons(ALONE))
     guest.unbind(ALONE)
-    guest.inject_aer("POISON_TLP")
-    eventually(lambda: "aer-recovery-failed" in (blind.state_dir / "state.json").read_text(), every=0.2)
+    for error, reason in (("POISON_TLP", "aer-unhandled"), ("MALF_TLP", "aer-recovery-failed")):
+        guest.inject_aer(error)
+        eventually(lambda reason=reason: reason in (blind.state_dir / "state.json").read_text(), every=0.2)
     assert blind.source("kernel-log").state == "reduced"
     blind.close()
 

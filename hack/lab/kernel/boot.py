@@ -1,7 +1,7 @@
 """boot.py KERNEL INITRD: boot the guest, relay its console, and exit with its command's status.
 
 A console line `@@MONITOR ...` goes to QEMU's monitor. The devices that read as a T4 are 01:00.0,
-with audio at 01:00.1; 02:00.0, which has AER; and 03:00.0.
+with audio at 01:00.1; 02:00.0, which has AER; and 03:00.0. 04:00.0 reads as an L40S, and has two VFs.
 """
 
 import socket
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 
-TIME_LIMIT = 1200
+TIME_LIMIT = 2400
 # One CPU: with two, QEMU 7.2 now and then crashes while the guest removes and rescans devices.
 MACHINE = """
     -machine q35,kernel-irqchip=split -accel tcg -smp 1 -m 1536 -nodefaults -display none -nic none -no-reboot
@@ -20,6 +20,8 @@ MACHINE = """
     -device bochs-display,bus=port1,addr=0.0,multifunction=on,romfile= -device ich9-intel-hda,bus=port1,addr=0.1
     -device pcie-root-port,id=port2,chassis=2,addr=12 -device virtio-gpu-pci,id=gpu2,bus=port2,aer=on
     -device pcie-root-port,id=port3,chassis=3,addr=13 -device bochs-display,bus=port3,romfile=
+    -device pcie-root-port,id=port4,chassis=4,addr=14 -device nvme-subsys,id=disks
+    -device nvme,bus=port4,serial=none,subsys=disks,sriov_max_vfs=2,sriov_vq_flexible=4,sriov_vi_flexible=2
 """
 
 

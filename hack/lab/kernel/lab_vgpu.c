@@ -1,22 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * Stands in for NVIDIA's vGPU host driver, under its names: an mdev parent with two types, which
- * binds through driver_override only. Text written to the parameter `say` goes to the kernel log as
- * the kernel's own, which user space cannot do.
+ * Stands in for NVIDIA's vGPU host driver, under its names. It binds through driver_override only.
+ * An SR-IOV card's vGPUs are its VFs; any other card is an mdev parent with two types. Like the real
+ * one it has no PCIe error handler and cannot enable VFs itself. Text written to the parameter `say`
+ * goes to the kernel log as the kernel's own, which user space cannot do.
  */
 #include <linux/mdev.h>
 #include <linux/module.h>
-#include <linux/pci.h>
-#include <linux/version.h>
-#include <linux/vfio.h>
+
+#include "lab_vfio.h"
 
 struct gpu {
 	struct mdev_parent parent;
 	struct mdev_type type[2], *types[2];
-};
-
-struct vgpu {
-	struct vfio_device vfio;
 };
 
 static int say(const char *text, const struct kernel_param *param)
@@ -28,38 +24,40 @@ static int say(const char *text, const struct kernel_param *param)
 static const struct kernel_param_ops say_ops = { .set = say };
 module_param_cb(say, &say_ops, NULL, 0200);
 
-static const struct vfio_device_ops vgpu_ops = {
-	.name = "lab_vgpu",
-#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 2, 0)
-	.release = vfio_free_device,
-#else
-	.bind_iommufd = vfio_iommufd_emulated_bind,
-	.unbind_iommufd = vfio_iommufd_emulated_unbind,
-	.attach_ioas = vfio_iommufd_emulated_attach_ioas,
-	.detach_ioas = vfio_iommufd_emulated_detach_ioas,
-#endif
-};
-
-static int vgpu_probe(struct mdev_device *mdev)
+static int add_vgpu(struct device *dev, const struct vfio_device_ops *ops, int (*publish)(struct vfio_device *))
 {
-	struct vgpu *vgpu = vfio_alloc_device(vgpu, vfio, &mdev->dev, &vgpu_ops);
+	struct vgpu *vgpu = vfio_alloc_device(vgpu, vfio, dev, ops);
 	int error;
 
 	if (IS_ERR(vgpu))
 		return PTR_ERR(vgpu);
-	dev_set_drvdata(&mdev->dev, vgpu);
-	error = vfio_register_emulated_iommu_dev(&vgpu->vfio);
+	dev_set_drvdata(dev, vgpu);
+	error = publish(&vgpu->vfio);
 	if (error)
 		vfio_put_device(&vgpu->vfio);
 	return error;
 }
 
-static void vgpu_remove(struct mdev_device *mdev)
+static void remove_vgpu(struct device *dev)
 {
-	struct vgpu *vgpu = dev_get_drvdata(&mdev->dev);
+	struct vgpu *vgpu = dev_get_drvdata(dev);
 
 	vfio_unregister_group_dev(&vgpu->vfio);
 	vfio_put_device(&vgpu->vfio);
+}
+
+#include "lab_sriov.h"
+
+static const struct vfio_device_ops mdev_ops = { VGPU_OPS(emulated), .open_device = vgpu_open };
+
+static int vgpu_probe(struct mdev_device *mdev)
+{
+	return add_vgpu(&mdev->dev, &mdev_ops, vfio_register_emulated_iommu_dev);
+}
+
+static void vgpu_remove(struct mdev_device *mdev)
+{
+	remove_vgpu(&mdev->dev);
 }
 
 static struct mdev_driver vgpu_driver = {
@@ -72,9 +70,14 @@ static struct mdev_driver vgpu_driver = {
 
 static int gpu_probe(struct pci_dev *dev, const struct pci_device_id *id)
 {
-	/* Never freed, because a type's kobject can outlive the unbind. */
-	struct gpu *gpu = kzalloc(sizeof(*gpu), GFP_KERNEL);
+	struct gpu *gpu;
 
+	if (dev->is_virtfn)
+		return vf_probe(dev);
+	if (dev->is_physfn)
+		return 0;
+	/* Never freed, because a type's kobject can outlive the unbind. */
+	gpu = kzalloc(sizeof(*gpu), GFP_KERNEL);
 	if (!gpu)
 		return -ENOMEM;
 	gpu->type[0].sysfs_name = "230";
@@ -91,10 +94,18 @@ static void gpu_remove(struct pci_dev *dev)
 {
 	struct gpu *gpu = pci_get_drvdata(dev);
 
-	mdev_unregister_parent(&gpu->parent);
+	if (dev->is_virtfn)
+		vf_remove(dev);
+	else if (!dev->is_physfn)
+		mdev_unregister_parent(&gpu->parent);
 }
 
-static struct pci_driver gpu_driver = { .name = "nvidia", .probe = gpu_probe, .remove = gpu_remove };
+static struct pci_driver gpu_driver = {
+	.name = "nvidia",
+	.probe = gpu_probe,
+	.remove = gpu_remove,
+	.driver_managed_dma = true, /* as in the vGPU build */
+};
 
 static int __init lab_vgpu_init(void)
 {

@@ -23,7 +23,7 @@ spec:
       priorityClassName: system-node-critical
       terminationGracePeriodSeconds: 10
       {{- if .Values.privileged }}
-      hostPID: true  # so that doctor can see the vGPU manager
+      hostPID: true  # to see the vGPU manager, and a QEMU that outlived its pod
       {{- end }}
       nodeSelector:
         {{- merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
