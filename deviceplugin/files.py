@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
@@ -12,8 +13,34 @@ MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
 Identity = tuple[int, int, int]
 
 
+class NotRegular(OSError):
+    """A directory, FIFO or device is where a file should be."""
+
+
+def is_absence(error: BaseException | None) -> bool:
+    """Only these errors mean that a file is not there. sysfs gives ENODEV for one that is being removed."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENODEV)
+
+
+@contextlib.contextmanager
+def unless_absent() -> Iterator[None]:
+    """Suppresses absence, and no other error."""
+    try:
+        yield
+    except OSError as error:
+        if not is_absence(error):
+            raise
+
+
+def exists(path: str | os.PathLike[str]) -> bool:
+    """Raises OSError where os.path.exists would guess."""
+    with unless_absent():
+        return bool(os.stat(path))
+    return False
+
+
 def identity(path: Path) -> Identity | None:
-    """Differs when the file was replaced or rewritten; inode numbers alone get reused."""
+    """Differs when the file was replaced or rewritten; inode numbers alone get reused. None if it is not known."""
     try:
         info = os.stat(path)
     except OSError:
@@ -27,7 +54,7 @@ def read_regular(path: Path, limit: int) -> bytes:
     try:
         info = os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode):
-            raise OSError(errno.EINVAL, "not a regular file", str(path))
+            raise NotRegular(errno.EINVAL, "not a regular file", str(path))
         with open(descriptor, "rb", closefd=False) as file:
             return file.read() if info.st_size < limit else file.read(limit)
     finally:
@@ -59,10 +86,17 @@ def remove(path: Path) -> None:
 
 
 def accepts_connections(path: Path) -> bool:
+    """Raises OSError if that cannot be told."""
+    if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+        return False
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:
-            # EAGAIN is a listener with a full backlog.
-            return probe.connect_ex(str(path)) in (0, errno.EAGAIN, errno.EINPROGRESS)
-        except OSError:
-            return False
+            probe.connect(str(path))
+        except BlockingIOError:
+            pass  # a listener with a full backlog
+        except OSError as error:
+            if is_absence(error) or error.errno in (errno.ECONNREFUSED, errno.ENOTSOCK, errno.EPROTOTYPE):
+                return False
+            raise
+        return True

@@ -1,11 +1,22 @@
-"""One line a record, as text or JSON. Structured fields travel in `extra=fields(...)`."""
+"""One line a record, as text or JSON. Structured fields travel in `extra=fields(...)`.
 
+A write to standard error blocks while nobody drains the pipe, so a thread makes it, and lines are dropped
+rather than waited for.
+"""
+
+import contextlib
 import json
 import logging
+import queue
+import sys
+import threading
 import time
 from collections.abc import Mapping
 
 from deviceplugin.text import printable
+
+_MAX_WAITING = 10_000  # lines: a start on the largest node logs one for each device
+_FLUSH_TIME = 0.5
 
 
 def fields(**values: object) -> Mapping[str, object]:
@@ -33,11 +44,64 @@ def _quoted(value: str) -> str:
     return json.dumps(value, ensure_ascii=False) if " " in value or '"' in value or "=" in value else value
 
 
+class _NeverBlocking(logging.Handler):
+    """The standard QueueListener would wait at exit for a write that may never end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream = sys.stderr
+        self._waiting: queue.Queue[str | threading.Event] = queue.Queue(_MAX_WAITING)
+        self._refused = self._failed = self._said = 0  # one thread writes each
+        threading.Thread(target=self._write_lines, name="log", daemon=True).start()
+
+    @property
+    def unreported(self) -> int:
+        return self._refused + self._failed - self._said
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._waiting.put_nowait(self.format(record))
+        except Exception:  # the queue is full, or the record cannot be formatted
+            self._refused += 1
+
+    def flush(self) -> None:
+        written = threading.Event()
+        with contextlib.suppress(queue.Full):
+            self._waiting.put_nowait(written)
+            written.wait(_FLUSH_TIME)
+
+    def _write_lines(self) -> None:
+        while True:
+            line = self._waiting.get()
+            if isinstance(line, threading.Event):
+                line.set()
+            elif not self._write(line):
+                self._failed += 1
+            if (count := self.unreported) and self._waiting.empty():
+                notice = {"levelname": "WARNING", "msg": f"dropped {count} log lines that could not be written"}
+                if self._write(self.format(logging.makeLogRecord(notice | dict(fields(dropped=count))))):
+                    self._said += count
+
+    def _write(self, line: str) -> bool:
+        try:
+            self._stream.write(f"{line}\n")
+            self._stream.flush()
+        except (OSError, ValueError):
+            return False
+        return True
+
+
+def dropped_lines() -> int:
+    """Those that the log itself has not yet been able to mention."""
+    return sum(handler.unreported for handler in logging.root.handlers if isinstance(handler, _NeverBlocking))
+
+
 def configure(log_format: str) -> None:
     # No line shows its caller, thread or process. These are the switches that logging documents for that.
     logging._srcfile = None
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    handler = logging.StreamHandler()
+    handler = _NeverBlocking()
     handler.setFormatter(_Formatter(as_json=log_format == "json"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
     logging.getLogger("deviceplugin").setLevel(logging.INFO)

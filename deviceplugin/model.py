@@ -6,26 +6,39 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deviceplugin.reasons import REASONS, Severity
+from deviceplugin.reasons import REASONS, Action, Nature, Severity, remedy_of
 
 COMPANION_CLASSES = {"0403": "audio", "0c03": "usb", "0c80": "ucsi"}
 
 
 class Kind(StrEnum):
+    """How a device reaches a VM."""
+
     PASSTHROUGH = "passthrough"
     MDEV = "mdev"
     SRIOV = "sriov-vgpu"
 
 
 class Finding(Struct, frozen=True):
+    """One thing that is wrong, or worth knowing, about a device or a card."""
+
     reason: str
     message: str
     subject: str  # what is at fault: the device itself, or its physical GPU
     severity: Severity
+    needs: Action | None = None  # where that is not the reason's usual action
+
+    @property
+    def action(self) -> Action:
+        return self.needs or REASONS[self.reason].action
+
+    def withdraws(self, held: bool) -> bool:
+        """A precaution never touches a working VM."""
+        return self.severity is Severity.UNHEALTHY and not (held and REASONS[self.reason].nature is Nature.PRECAUTION)
 
     @property
     def remedy(self) -> str:
-        return REASONS[self.reason].remedy
+        return remedy_of(self.reason, self.action)
 
 
 def finding(reason: str, subject: str, message: str) -> Finding:
@@ -34,6 +47,8 @@ def finding(reason: str, subject: str, message: str) -> Finding:
 
 # gc=False: it can be part of no cycle, and thousands of them would lengthen each collection.
 class Device(Struct, frozen=True, gc=False):
+    """Something that one VM can be given: a PCI function or a vGPU."""
+
     id: str  # a PCI address or an mdev's UUID
     kind: Kind
     gpu: str  # the address of the physical GPU; a card's function 0 for its audio and USB functions
@@ -58,7 +73,9 @@ class Device(Struct, frozen=True, gc=False):
 
 
 class Holder(Struct, frozen=True, rename="camel"):
-    source: Literal["pod-resources", "checkpoint", "allocate"]  # only pod-resources is certain
+    """The pod that has a device, as far as that is known."""
+
+    source: Literal["pod-resources", "checkpoint", "allocate", "saved"]  # only pod-resources is certain
     namespace: str | None = None
     pod: str | None = None
     pod_uid: str | None = None
@@ -90,6 +107,8 @@ class Offer(Struct, frozen=True, gc=False):
 
 
 class Inventory(Struct, frozen=True):
+    """All that the kubelet is told, and why the rest is not offered."""
+
     offers: Mapping[str, Offer] = {}  # by device ID
     resources: Mapping[str, Mapping[str, Offer]] = {}  # by name, then by listed ID
     notices: tuple[Finding, ...] = ()  # about the node, and about GPUs that are not offered
@@ -101,3 +120,4 @@ class Coverage(Struct, frozen=True):
     source: str
     state: Literal["working", "reduced", "idle", "off"]
     detail: str = ""
+    code: str = ""  # for programs: the kind of trouble, where there are several

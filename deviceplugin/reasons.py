@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 
 class Severity(StrEnum):
+    """What a finding does to a device."""
+
     UNHEALTHY = "unhealthy"
     WARNING = "warning"
     IGNORE = "ignore"
 
 
 class Nature(Enum):
+    """The rules that a reason follows."""
+
     STRUCTURAL = auto()  # no VM can start, so the severity is not configurable
     HARDWARE = auto()  # counts towards hold-down
     PRECAUTION = auto()  # withdraws free devices only
@@ -18,7 +22,29 @@ class Nature(Enum):
     NOTICE = auto()  # says why something is not offered at all
 
 
+class Action(StrEnum):
+    """What a finding calls for. Programs go by this; the remedy says it in words."""
+
+    NONE = "none"  # it is as intended, or ends by itself
+    INVESTIGATE = "investigate"
+    BIND = "bind"
+    LOAD_MODULE = "load-module"
+    RESCAN = "rescan"
+    REPLUG = "remove-and-rescan"
+    RESET_GPU = "reset-gpu"
+    REBOOT = "reboot"
+    RESEAT = "reseat"
+    REPLACE = "replace"
+    SET_UP_HOST = "set-up-host"  # its firmware, or its kernel command line
+    ENABLE_VFS = "enable-vfs"
+    CREATE_VGPU = "create-vgpu"
+    CONFIGURE = "configure"
+    CLEAR = "clear"
+
+
 class Reason(NamedTuple):
+    """One row of the table."""
+
     code: str
     nature: Nature
     severity: Severity
@@ -26,6 +52,7 @@ class Reason(NamedTuple):
     meaning: str
     cleared_by: str
     remedy: str
+    action: Action = Action.INVESTIGATE
 
 
 # What each source of findings needs.
@@ -111,7 +138,7 @@ BARS_LOST = _add(
     "bars-lost", Nature.PRECAUTION, _BAD, "sysfs", "A reset or power loss cleared its BARs, and nothing restored them",
     "their return", "Remove and rescan the GPU, or reboot.")
 UNREADABLE = _add(
-    "unreadable", Nature.OTHER, _BAD, "sysfs", "A read has hung for 10 s, or its model or vGPU type is unreadable",
+    "unreadable", Nature.OTHER, _BAD, "sysfs", "A read has hung for 10 s, or a file that it depends on is unreadable",
     "a good read", "Look in the kernel log for a stuck reset, unbind or driver.")
 UNCHECKED = _add(
     "unchecked", Nature.OTHER, _WARN, "sysfs", "Config space is unreadable, so `off-bus` cannot be seen",
@@ -230,7 +257,34 @@ TYPE_UNNAMED = _notice(
     "vgpu-type-unnamed", "Nothing gives the name of a VF's vGPU type",
     "Let the plugin use NVML, or name the type under vgpuTypeNames in the configuration.")
 EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
+
+_CALLS_FOR = {
+    Action.NONE: (GROUP_IN_USE, CORDONED, EXCLUDED),
+    Action.BIND: (UNBOUND, GROUP_NOT_VIABLE, NO_DRIVER, HOST_DRIVER),
+    Action.LOAD_MODULE: (NO_DEVICE_NODE, NO_IOMMU_BACKEND, NO_VFIO),
+    Action.RESCAN: (GONE,),
+    Action.REPLUG: (OFF_BUS, AER_FAILED, RESET_FAILED, WAKE_FAILED, BARS_LOST),
+    Action.RESET_GPU: (
+        XID_FATAL, NVLINK_FATAL, RECOVERY_ACTION, DRAIN_AND_RESET, RESET_REQUIRED, NO_HANDLE, MIG_PENDING,
+        REMAP_PENDING, ECC_UNCORRECTABLE),
+    Action.REBOOT: (GPU_LOST,),
+    Action.RESEAT: (LINK_NARROWED,),
+    Action.REPLACE: (REMAP_FAILED,),
+    Action.SET_UP_HOST: (
+        NO_IOMMU_GROUP, PCI_DOMAIN, DIRECT_MAPPING, NO_INTERRUPT_REMAPPING, ACS_OFF, BAR_UNASSIGNED, BAR_IN_USE),
+    Action.ENABLE_VFS: (VFS_DISABLED,),
+    Action.CREATE_VGPU: (NO_VGPU,),
+    Action.CONFIGURE: (TYPE_UNNAMED, MIG_NO_INSTANCES, VF_TOKEN),
+    Action.CLEAR: (HELD_DOWN, EARLIER_FAULT),
+}
 # fmt: on
+REASONS |= {code: REASONS[code]._replace(action=action) for action, codes in _CALLS_FOR.items() for code in codes}
+
+
+def remedy_of(code: str, action: Action) -> str:
+    """A finding can call for more than its reason usually does."""
+    more = action is Action.REBOOT and REASONS[code].action is not action
+    return "Stop the node's VMs and reboot it. A GPU reset is not enough." if more else REASONS[code].remedy
 
 
 def configurable(code: str) -> bool:

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import random
 import shlex
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -17,8 +19,8 @@ import click
 
 from deviceplugin.host import pci_ids
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
-from deviceplugin.sim import presets
-from deviceplugin.sim.hardware import Part
+from deviceplugin.sim import faults, presets
+from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.kubelet import FakeKubelet
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
@@ -31,7 +33,9 @@ OURS = f"{shlex.quote(sys.executable)} -m deviceplugin run --root {{root}} --plu
 GPUS, OTHER_FUNCTIONS, VGPUS_PER_GPU = 8, 300, 32
 STARTS, ALLOCATES, REMOVALS, PREFERENCES = 5, 500, 15, 21
 L40S_1Q, L40S_1Q_TYPE = "nvidia.com/NVIDIA_L40S-1Q", 1147
+IDLE_CPU, GPU_REMOVAL, ALLOCATE = "idle CPU, % of one core", "a passthrough GPU's removal, ms", "Allocate, ms"
 _SETTLE = 3.0
+_SLOW_READ = 0.2
 _FILLER_VENDORS = 2400  # as large as the real pci.ids, 1.5 MB
 
 
@@ -127,22 +131,43 @@ class Bench:
         calls = [functools.partial(stub.GetPreferredAllocation, request) for request in preference_requests(ids)]
         return list(zip(*([milliseconds(call) for call in calls] for _ in range(PREFERENCES)), strict=True))
 
-    def _changes(self, device: str) -> tuple[Callable[[], object], Callable[[], object]]:
+    def _changes(self, resource: str, device: str) -> tuple[Callable[[], object], Callable[[], object]]:
         """How to take the device away, and how to bring it back."""
         node, parent = self.node, self.node.directory(device).parent.name
-        if self.resource == T4:
+        if resource == T4:
             return lambda: node.remove(device), node.rescan
-        if self.resource == L40S_1Q:
-            return lambda: node.set_vgpu_type(device, 0), lambda: node.set_vgpu_type(device, L40S_1Q_TYPE)
+        if resource == L40S_1Q:  # an unbind, because a change of type raises no event and waits for the next check
+            return lambda: node.unbind(device), lambda: (
+                node.bind(device, NVIDIA),
+                node.set_vgpu_type(device, L40S_1Q_TYPE),
+            )
         return lambda: node.remove_mdev(device), lambda: node.create_mdev(parent, "GRID T4-1Q", device)
 
-    def removal(self) -> float:
+    def removal(self, resource: str) -> float:
         """From the first change to the tree, to the kubelet having the list."""
-        delays, plugin = [], self.kubelet.plugins[self.resource]
-        for device in sorted(plugin.healthy)[:REMOVALS]:
-            remove, restore = self._changes(device)
+        devices = itertools.islice(itertools.cycle(sorted(self.kubelet.healthy(resource))), REMOVALS)
+        return self._delay(resource, [(device, *self._changes(resource, device)) for device in devices])
+
+    def logged_fault(self) -> float:
+        """From a line in the kernel log, to the kubelet having the list."""
+        node = self.node
+        return self._delay(
+            T4,
+            [
+                (
+                    gpu,
+                    functools.partial(faults.log_fault, node, "reset-failed", gpu),
+                    lambda gpu=gpu: (node.remove(gpu), node.rescan()),
+                )
+                for gpu in sorted(self.kubelet.healthy(T4))
+            ],
+        )
+
+    def _delay(self, resource: str, trials: list[tuple[str, Callable[[], object], Callable[[], object]]]) -> float:
+        delays, plugin = [], self.kubelet.plugins[resource]
+        for device, withdraw, restore in trials:
             started = time.perf_counter()
-            remove()
+            withdraw()
             try:
                 self.kubelet.wait_for(lambda device=device: device not in plugin.healthy)
                 delays.append((plugin.listed_at - started) * 1000)
@@ -154,29 +179,89 @@ class Bench:
             time.sleep(0.7)
         return median(delays)
 
+    def at_rest(self, pid: int, seconds: float) -> dict[str, float]:
+        time.sleep(_SETTLE)
+        memory, cpu, began = [], cpu_seconds(pid), time.monotonic()
+        while time.monotonic() - began < seconds:
+            memory.append(resident_mib(pid))
+            time.sleep(0.02)
+        return {
+            "resident memory, MiB": median(memory),
+            "highest resident memory, MiB": max(memory),
+            IDLE_CPU: (cpu_seconds(pid) - cpu) / (time.monotonic() - began) * 100,
+        }
+
     def measure(self, idle: float) -> dict[str, float]:
         starts = []
         for _ in range(STARTS - 1):
             with self.running() as (_, start):
                 starts.append(start)
         with self.running() as (pid, start):
-            time.sleep(_SETTLE)
-            memory, cpu, began = [], cpu_seconds(pid), time.monotonic()
-            while time.monotonic() - began < idle:
-                memory.append(resident_mib(pid))
-                time.sleep(0.02)
-            cpu = (cpu_seconds(pid) - cpu) / (time.monotonic() - began)
             return {
                 "start to complete first lists, ms": median([*starts, start]),
-                "resident memory, MiB": median(memory),
-                "highest resident memory, MiB": max(memory),
-                "idle CPU, % of one core": cpu * 100,
-                "removal to updated list, ms": self.removal(),
+                **self.at_rest(pid, idle),
+                "removal to updated list, ms": self.removal(self.resource),
+                GPU_REMOVAL: self.removal(T4),
                 "GetPreferredAllocation, ms": self.prefer(),
                 "GetPreferredAllocation, 99th percentile, ms": quantiles(sum(self.preference_times, ()), n=100)[-1],
                 "a call that does nothing, ms": self.empty_call(),
-                "Allocate, ms": self.allocate(),
+                ALLOCATE: self.allocate(),
             }
+
+
+@contextlib.contextmanager
+def bench_for(
+    command: str, gpus: int, vgpus: int, sriov: bool = False, full: bool = False, spread: bool = False
+) -> Iterator[Bench]:
+    # In memory where possible, as sysfs is.
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else "/tmp") as scratch:
+        node = build_node(Path(scratch), vgpus, gpus, sriov)
+        if full:
+            FakeNvml(node).install()
+            node.paths.kmsg.unlink()  # so that the event set is held open too
+            command += f" --kube-api --node-name bench --http-address 127.0.0.1:{free_port()}"
+        # A full card does not list its types, so their names are configured.
+        settings = ["vgpuPlacement: spread"] * spread + [f"vgpuTypeNames: {{26b9: {presets.L40S_TYPES}}}"] * sriov
+        if settings:
+            config = node.root / "config/config.yaml"
+            write(config, "\n".join(settings))
+            command += f" --config {config}"
+        with FakeKubelet(node.root / "kubelet") as kubelet, FakeApi(node.root / "kubeconfig"):
+            yield Bench(node, kubelet, command, {T4: gpus, L40S_1Q if sriov else T4_1Q: vgpus})
+
+
+def slow_down(node: FakeNode, vfs: Iterable[str]) -> None:
+    """Each read of these VFs' types takes a while from now on, and none hangs."""
+
+    def answer(path: Path) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                with open(os.open(path, os.O_WRONLY), "w") as pipe:  # opens when the plugin does
+                    time.sleep(_SLOW_READ)
+                    pipe.write(f"{L40S_1Q_TYPE}\n")
+                time.sleep(0.02)
+
+    for vf in vfs:
+        path = node.directory(vf) / "nvidia/current_vgpu_type"
+        os.mkfifo(fifo := path.with_name("fifo"))
+        threading.Thread(target=answer, args=[fifo.replace(path)], daemon=True).start()
+
+
+def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict[str, tuple[float, float]]:
+    with bench_for(OURS, gpus, 256, sriov=True) as bench, bench.running() as (pid, _):
+        sriov_cpu, quiet = bench.at_rest(pid, idle)[IDLE_CPU], bench.logged_fault()
+        slow_down(bench.node, sorted(bench.kubelet.healthy(L40S_1Q))[:VGPUS_PER_GPU])
+        time.sleep(_SETTLE)
+        beside_slow = bench.logged_fault()
+    return {
+        "a passthrough GPU's removal, with 2,560 vGPUs against none": (
+            columns[2560][GPU_REMOVAL],
+            columns[0][GPU_REMOVAL],
+        ),
+        "Allocate, with 2,560 vGPUs against none": (columns[2560][ALLOCATE], columns[0][ALLOCATE]),
+        "another card's fault, beside a slow card against a quiet node": (beside_slow, quiet),
+        "idle CPU, 256 SR-IOV vGPUs against 256 mdevs": (sriov_cpu, columns[256][IDLE_CPU]),
+    }
 
 
 @click.command()
@@ -188,27 +273,17 @@ class Bench:
 @click.option("--sriov", is_flag=True, help="With SR-IOV vGPUs in place of mdevs.")
 @click.option("--spread", is_flag=True, help="With `vgpuPlacement: spread`.")
 def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: bool, sriov: bool, spread: bool) -> None:
-    columns = []
+    columns = {}
     for count in vgpus:
-        # In memory where possible, as sysfs is.
-        with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else "/tmp") as scratch:
-            node, extra = build_node(Path(scratch), count, gpus, sriov), ""
-            if full:
-                FakeNvml(node).install()
-                node.paths.kmsg.unlink()  # so that the event set is held open too
-                extra = f" --kube-api --node-name bench --http-address 127.0.0.1:{free_port()}"
-            # A full card does not list its types, so their names are configured.
-            settings = ["vgpuPlacement: spread"] * spread + [f"vgpuTypeNames: {{26b9: {presets.L40S_TYPES}}}"] * sriov
-            if settings:
-                config = node.root / "config/config.yaml"
-                write(config, "\n".join(settings))
-                extra += f" --config {config}"
-            counts = {T4: gpus, L40S_1Q if sriov else T4_1Q: count}
-            with FakeKubelet(node.root / "kubelet") as kubelet, FakeApi(node.root / "kubeconfig"):
-                columns.append(Bench(node, kubelet, command + extra, counts).measure(idle))
-    click.echo(f"| vGPUs on the node | {' | '.join(map(str, vgpus))} |\n|---|{'---|' * len(vgpus)}")
-    for row in columns[0]:
-        click.echo(f"| {row} | {' | '.join(figure(column[row]) for column in columns)} |")
+        with bench_for(command, gpus, count, sriov, full, spread) as bench:
+            columns[count] = bench.measure(idle)
+    click.echo(f"| vGPUs on the node | {' | '.join(map(str, columns))} |\n|---|{'---|' * len(columns)}")
+    for row in columns[vgpus[0]]:
+        click.echo(f"| {row} | {' | '.join(figure(column[row]) for column in columns.values())} |")
+    if command == OURS and {0, 256, 2560} <= columns.keys() and not (full or sriov):
+        click.echo("\n| Within this run | Ratio | From |\n|---|---|---|")
+        for row, (one, other) in ratios(columns, gpus, idle).items():
+            click.echo(f"| {row} | {one / other:.2f} | {figure(one)} / {figure(other)} |")
 
 
 if __name__ == "__main__":

@@ -25,14 +25,18 @@ def _reasons() -> str:
         if reason.nature is not Nature.NOTICE:
             severity = reason.severity.value + (", if free" if reason.nature is Nature.PRECAUTION else "")
             severity += "" if configurable(reason.code) else " (fixed)"
-            facts = (reason.source, PRIVILEGE[reason.source], reason.cleared_by, reason.remedy)
+            facts = (reason.source, PRIVILEGE[reason.source], reason.cleared_by, f"`{reason.action}`", reason.remedy)
             rows.append((f"`{reason.code}`", reason.meaning, severity, *facts))
-    return _table("Reason | Meaning | Severity | Source | Privilege | Cleared by | Remedy", rows)
+    return _table("Reason | Meaning | Severity | Source | Privilege | Cleared by | Action | Remedy", rows)
 
 
 def _notices() -> str:
-    rows = [(f"`{one.code}`", one.meaning, one.remedy) for one in REASONS.values() if one.nature is Nature.NOTICE]
-    return _table("Reason | Meaning | Remedy", rows)
+    rows = [
+        (f"`{one.code}`", one.meaning, f"`{one.action}`", one.remedy)
+        for one in REASONS.values()
+        if one.nature is Nature.NOTICE
+    ]
+    return _table("Reason | Meaning | Action | Remedy", rows)
 
 
 def _flags() -> str:

@@ -1,12 +1,15 @@
 """A bounded beating for the daemon. It fails on a wrong state, a lost cordon or fault, or growth."""
 
 import contextlib
+import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -21,6 +24,7 @@ GPUS = [f"0000:{bus:02x}:00.0" for bus in range(0x10, 0x18)]
 CORDONED, CHURNED_HOST, FAULTY_HOST = "0000:20:00.0", "0000:86:00.0", "0000:af:00.0"
 VGPUS = [vgpu_id(CHURNED_HOST, index) for index in range(32)]
 ROUNDS = 10
+SHORTAGE = re.compile("Too many open files|can't start new thread|File too large")
 # gRPC's thread pool and the allocator breathe a little; a leak of one a restart would show tenfold.
 SLACK = {"MiB": 3, "descriptors": 3, "threads": 3, "sockets": 0}
 
@@ -34,6 +38,7 @@ class Soak:
         self.latched = presets.t4_host(self.node, FAULTY_HOST, 2)
         self.gpus = set(GPUS)
         self.kubelet.start()
+        rig.without_root()
         rig.start(config="timings: {forgetAfter: 0}")
         rig.ask("cordon", CORDONED, "must survive")
         faults.raise_xid(self.node, FAULTY_HOST, 119)
@@ -109,6 +114,23 @@ class Soak:
                     client.sendall(b"GET /metrics HTTP/1.1\r\nX: " + b"x" * (1 << 20 if n % 10 == 0 else 1))
             assert self.rig.daemon.get("/healthz")[0] == 200
 
+    def run_short(self) -> None:
+        """Of descriptors, threads and disk, each for a random time, while something else is going on."""
+        for what in self.random.sample(["descriptors", "threads", "disk"], 3):
+            self.change_node(self.random.randrange(4))
+            with self.rig.daemon.short_of(what):
+                for _ in range(self.random.randint(1, 3)):
+                    self.random.choice([self.kubelet.restart, self._cordon_again, lambda: self.change_node(5)])()
+                    time.sleep(self.random.uniform(0, 0.6))
+            self.verify()
+            eventually(lambda: self.rig.daemon.get("/healthz")[0], 200)
+
+    def _cordon_again(self) -> None:
+        """Which makes the daemon write its state. It may be unable to answer until the shortage is over."""
+        with socket.socket(socket.AF_UNIX) as client, contextlib.suppress(OSError):
+            client.connect(str(self.rig.state_dir / "admin.sock"))
+            client.sendall(json.dumps({"command": "cordon", "id": CORDONED, "reason": "again"}).encode() + b"\n")
+
     def burst(self) -> int:
         plugin = self.kubelet.plugins[T4_1Q]
         before = plugin.lists
@@ -137,13 +159,16 @@ def main(short: bool, seed: int) -> None:
     changes, restarts, kills = (1000, 20, 5) if short else (10_000, 200, 50)
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         rig = Rig(Path(scratch))
+        rig.errors_expected = rig.tracebacks_expected = True  # of the shortages; what they may say is checked below
         try:
             soak, usage = Soak(rig, seed), []
             # One process takes all of this, so that whatever it leaks adds up.
             for number in range(1, ROUNDS + 1):
                 soak.change_node(changes // ROUNDS)
                 soak.restart_kubelet(restarts // ROUNDS)
-                for ordeal in (soak.overflow_events, soak.stop_reading, soak.remake_plugin_dir, soak.abuse_http):
+                ordeals = [soak.overflow_events, soak.stop_reading, soak.remake_plugin_dir, soak.abuse_http]
+                ordeals.insert(soak.random.randint(0, len(ordeals)), soak.run_short)
+                for ordeal in ordeals:
                     ordeal()
                     soak.verify()
                 lists = soak.burst()
@@ -156,6 +181,9 @@ def main(short: bool, seed: int) -> None:
                 assert late <= early + slack, f"{what} grew from {early} to {late}"
             soak.kill_daemon(kills)
             assert soak.usage()["sockets"] == usage[-1]["sockets"]
+            errors = [json.dumps(line) for daemon in rig.daemons for line in daemon.logs(level="error")]
+            unexplained = [line for line in errors if not SHORTAGE.search(line)]
+            assert not unexplained, unexplained[0]
         except BaseException:
             rig.close()  # with the daemon's log
             raise

@@ -1,16 +1,21 @@
 """Just enough of a Kubernetes API server to receive events and a Node's condition."""
 
+import contextlib
 import json
 import ssl
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.attempts.append(body)
         self.server.answering.wait()
-        status = self.server.status
+        if self.server.dripping:
+            return self._drip()
+        status = self.server.refusals.pop() if self.server.refusals and "reason" in body else self.server.status
         if status == 200:
             self.server.writes.append((self.command, self.path.partition("?")[0], body))
         answer = json.dumps(body if status == 200 else {"kind": "Status", "code": status, "message": "no"}).encode()
@@ -21,6 +26,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(answer)
 
     do_PATCH = do_POST
+
+    def _drip(self):
+        with contextlib.suppress(OSError):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Drip: ")
+            while self.server.dripping:
+                self.wfile.write(b".")
+                time.sleep(0.5)
 
     def log_message(self, *_):
         pass
@@ -38,6 +50,8 @@ class FakeApi(ThreadingHTTPServer):
             self.socket = context.wrap_socket(self.socket, server_side=True)
             cluster["certificate-authority"] = str(tls[2])
         self.writes, self.status, self.answering = [], 200, threading.Event()
+        self.attempts, self.dripping = [], False
+        self.refusals = []  # the statuses for the next events
         self.answering.set()
         config = {
             "clusters": [{"name": "fake", "cluster": cluster}],
@@ -49,6 +63,7 @@ class FakeApi(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
+        self.dripping = False
         self.answering.set()
         self.shutdown()
         self.server_close()

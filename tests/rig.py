@@ -1,5 +1,6 @@
 """The real daemon as a process, between a fake node and a fake kubelet."""
 
+import contextlib
 import json
 import os
 import re
@@ -80,12 +81,13 @@ def foreign_assignment(pod, resource, ids, addresses):
 
 
 class Daemon:
-    def __init__(self, arguments, log_path, environment):
+    def __init__(self, arguments, log_path, environment, prefix=()):
         self.log_path = log_path
+        self._prefix = prefix
         self.port = free_port()
         command = [sys.executable, "-m", "deviceplugin", "run", f"--http-address=127.0.0.1:{self.port}", *arguments]
         with log_path.open("wb") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=environment, stdin=subprocess.DEVNULL)
+            self.process = subprocess.Popen([*prefix, *command], stderr=log, env=environment, stdin=subprocess.DEVNULL)
         self.pid = self.process.pid
 
     def logs(self, containing="", **wanted):
@@ -114,6 +116,18 @@ class Daemon:
         start = eventually(checks)
         eventually(lambda: checks() > start + count)
 
+    @contextlib.contextmanager
+    def short_of(self, what):
+        """Of descriptors, of disk space, or, for a daemon that `Rig.without_root` has prepared, of threads."""
+        option, least = {"descriptors": ("nofile", 3), "threads": ("nproc", 1), "disk": ("fsize", 0)}[what]
+        prlimit = [*self._prefix, "prlimit", f"--pid={self.pid}"]
+        usual = subprocess.check_output([*prlimit, f"--{option}", "--output=SOFT", "--noheadings"], text=True).strip()
+        subprocess.run([*prlimit, f"--{option}={least}:"], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([*prlimit, f"--{option}={usual}:"], check=True)
+
     def threads(self):
         return len(os.listdir(f"/proc/{self.pid}/task"))
 
@@ -134,6 +148,7 @@ class Rig:
         self.config_file = directory / "config/config.yaml"
         self.state_dir = self.kubelet.plugin_dir / "kubevirt-gpu-plugin"
         self.daemons = []
+        self._prefix = ()
         self.errors_expected = self.tracebacks_expected = False
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DEVICEPLUGIN_", "KUBERNETES_"))}
         self.environment = inherited | {
@@ -160,9 +175,16 @@ class Rig:
             self.config_file.symlink_to(f"..data/{self.config_file.name}")
         self.environment["DEVICEPLUGIN_CONFIG"] = str(self.config_file)
 
+    def without_root(self):
+        """The limit on threads does not bind root. The capability lets another user reach this checkout."""
+        if os.geteuid() == 0:
+            self.directory.chmod(0o755)  # access() ignores capabilities
+            capability = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
+            self._prefix = ("setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", *capability)
+
     def spawn(self, *arguments):
         log = self.directory / f"daemon-{len(self.daemons)}.log"
-        self.daemons.append(Daemon(arguments, log, self.environment))
+        self.daemons.append(Daemon(arguments, log, self.environment, self._prefix))
         return self.daemon
 
     def start(self, *arguments, config=None):

@@ -10,14 +10,17 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import card, vgpu_id
-from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4, T4_1Q, Rig, eventually
+from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, L40S_4Q, T4, T4_1Q, Rig, eventually
 
 pytestmark = pytest.mark.timeout(900)
 
 TWIN = "0000:19:00.0"  # in GPU_A's IOMMU group
-GPUS, HOSTS = (GPU_A, TWIN, GPU_B), (HOST_A, HOST_B)
-VGPUS = {vgpu_id(host, index): host for host in HOSTS for index in range(2)}
-ALIASES = {T4: "nvidia.com/gpu", T4_1Q: "nvidia.com/slice"}
+SRIOV_HOST = "0000:d8:00.0"
+GPUS, HOSTS = (GPU_A, TWIN, GPU_B), (HOST_A, HOST_B, SRIOV_HOST)
+MDEVS = {vgpu_id(host, index): host for host in HOSTS[:2] for index in range(2)}
+VFS = dict.fromkeys(("0000:d8:00.4", "0000:d8:00.5"), SRIOV_HOST)
+VGPUS = MDEVS | VFS
+ALIASES = {T4: "nvidia.com/gpu", T4_1Q: "nvidia.com/slice", L40S_4Q: "nvidia.com/vf"}
 TIMINGS = "timings: {forgetAfter: 0, holdDown: 0, kubeletWarmUp: 0}\n"
 
 
@@ -32,7 +35,7 @@ class Model:
         view = {}
         for device in (*GPUS, *VGPUS):
             there, gpu = device in self.present - self.unbound, VGPUS.get(device, device)
-            name = T4_1Q if device in VGPUS else T4
+            name = T4_1Q if device in MDEVS else L40S_4Q if device in VFS else T4
             mate = {GPU_A: TWIN, TWIN: GPU_A}.get(device)
             withdrawn = {device, gpu} & self.cordoned or (mate in self.held and mate in self.present - self.unbound)
             working = there and gpu not in self.faulty
@@ -53,8 +56,9 @@ class Story(RuleBasedStateMachine):
     @initialize()
     def start(self):
         self.node.plug(card(GPU_A), card(TWIN, group_with=GPU_A), card(GPU_B))
-        for host in HOSTS:
+        for host in HOSTS[:2]:
             presets.t4_host(self.node, host, 2)
+        presets.l40s_host(self.node, SRIOV_HOST, [1150, 1150, 0])
         self.kubelet.start()
         self.rig.start(config=TIMINGS)
 
@@ -82,7 +86,10 @@ class Story(RuleBasedStateMachine):
 
     @rule(device=st.sampled_from([*GPUS, *VGPUS]))
     def remove_or_return(self, device):
-        if device in self.model.present:
+        if device in VFS:
+            self.node.set_vgpu_type(device, 0 if device in self.model.present else 1150)
+            self.model.present ^= {device}
+        elif device in self.model.present:
             (self.node.remove_mdev if device in VGPUS else self.node.remove)(device)
             self.model.present.remove(device)
             self.model.unbound.discard(device)
@@ -119,7 +126,10 @@ class Story(RuleBasedStateMachine):
 
     @rule(gpu=st.sampled_from(GPUS + HOSTS))
     def cordon_or_uncordon(self, gpu):
-        if self.rig.ask("uncordon" if gpu in self.model.cordoned else "cordon", gpu, "test").ok:
+        self.settle()
+        known = gpu in HOSTS or gpu in {*self.model.present, *self.model.held, *self.model.cordoned}
+        assert self.rig.ask("uncordon" if gpu in self.model.cordoned else "cordon", gpu, "test").ok == known
+        if known:
             self.model.cordoned ^= {gpu}
 
     @rule(good=st.booleans())

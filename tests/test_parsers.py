@@ -19,6 +19,7 @@ from deviceplugin.host import kmsg, pci_ids
 from deviceplugin.host.vgpu_types import parse_creatable
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.reasons import REASONS
+from deviceplugin.sim.faults import KERNEL_MESSAGES
 from deviceplugin.state import format as state_format
 
 parts = st.tuples(st.integers(0, 0xFFFFFFF), st.integers(0, 255), st.integers(0, 31), st.integers(0, 7))
@@ -40,10 +41,20 @@ def test_every_spelling_of_an_address_is_one_address(numbers, spelling):
     assert addresses.is_address(canonical)
 
 
-@given(st.text("0123456789abfG:. \n٣", max_size=14))
-def test_anything_else_is_no_address(text):
-    with contextlib.suppress(ValueError):
-        assert addresses.is_address(addresses.normalize(text))
+@pytest.mark.parametrize(
+    "text", ["", "3b", "3b:", "3b:20.0", "3b:00.8", "100:00.0", "0000:3g:00.0", "0:0:3b:00.0", "3b:00.0 x", "٣b:00.0"]
+)
+def test_a_near_miss_is_no_address(text):
+    with pytest.raises(ValueError, match="not a PCI address"):
+        addresses.normalize(text)
+
+
+@given(parts, st.sampled_from("gz/_-٣\0"), st.data())
+def test_an_address_with_a_stray_character_is_no_address(numbers, stray, data):
+    text = "{:04x}:{:02x}:{:02x}.{}".format(*numbers)
+    place = data.draw(st.integers(0, len(text)))
+    with pytest.raises(ValueError, match="not a PCI address"):
+        addresses.normalize(text[:place] + stray + text[place:])
 
 
 @given(st.dictionaries(hex_ids, labels), st.sampled_from(["\n", "\r\n"]), st.binary())
@@ -79,10 +90,16 @@ def test_an_xid_is_read_from_its_prefix_whatever_follows(numbers, xid, instance,
     assert (incident.what, incident.subject, incident.xid, incident.instance) == (What.XID, f"{slot}.0", xid, instance)
 
 
-@given(st.binary())
-def test_noise_in_the_log_is_no_incident(noise):
-    record = kmsg.parse_record(b"3,1,1,-;?" + noise)
-    assert recognise(record.text) is None
+@given(st.sampled_from(list(KERNEL_MESSAGES.values())), st.sampled_from([" ", "audit: comm=", "x\n", "NVRM: name="]))
+def test_a_fault_counts_at_the_start_of_a_line_and_not_where_it_is_quoted(message, quoting):
+    line = message.format(id="0000:3b:00.0", port="0000:3a:00.0")
+    assert recognise(line).subject in ("0000:3b:00.0", "0000:3a:00.0")
+    assert recognise(quoting + line) is None
+
+
+@given(st.sampled_from([b"", b"NVRM: Xid (PCI:", b"vfio-pci 0000:3b:00.0: ", b"[nvidia-vgpu-vfio] "]), st.binary())
+def test_noise_in_the_log_is_no_incident(beginning, noise):
+    assert recognise(kmsg.parse_record(b"3,1,1,-;" + beginning + noise).text) is None
     assert kmsg.parse_record(b" " + noise) is None
 
 

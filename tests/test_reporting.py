@@ -44,21 +44,40 @@ def test_events_are_rate_limited(rig, api):
     assert 25 <= len(api.events("Node")) < 35
 
 
-@pytest.mark.parametrize("trouble", ["slow", "refusing"])
+@pytest.mark.parametrize("trouble", ["slow", "refusing", "dripping"])
 def test_the_api_server_never_delays_a_list_and_gets_the_news_later(mixed, api, trouble):
     if trouble == "slow":
         api.answering.clear()
-    else:
+    elif trouble == "refusing":
         api.status = 403
+    api.dripping = trouble == "dripping"
     mixed.start(*IN_CLUSTER)
+    eventually(lambda: api.attempts)  # so the reporter is in its trouble when the GPU goes
     mixed.node.remove(GPU_A)
     mixed.expect(T4, 2, 1)
-    if trouble == "refusing":
-        eventually(lambda: mixed.source("kubernetes-api").state, "reduced")
-    assert api.writes == []
-    api.status = 200
+    eventually(lambda: mixed.source("kubernetes-api").state, "reduced")
+    api.status, api.dripping = 200, False
     api.answering.set()
     assert GPU_A in eventually(lambda: api.events("Node"))[0]["message"]
+
+
+def test_a_failed_send_never_leaves_healthy_again_as_the_last_word(mixed, api):
+    mixed.start(*IN_CLUSTER, config="timings: {holdDown: 0}")
+    eventually(api.condition)
+    mixed.node.unbind(GPU_A)
+    eventually(lambda: api.events("Node"))
+    mixed.node.bind(GPU_A, "vfio-pci")
+    eventually(lambda: len(api.events("Node")), 2)
+    api.answering.clear()
+    api.refusals, sent = [500], len(api.attempts)
+    mixed.ask("cordon", GPU_A, "an event, with no change to the condition")
+    eventually(lambda: any("cordoned" in body.get("message", "") for body in api.attempts[sent:]))
+    mixed.ask("uncordon", GPU_A)
+    mixed.ask("cordon", GPU_A, "the last word")
+    api.answering.set()
+    eventually(lambda: "the last word" in api.events("Node")[-1]["message"])
+    eventually(lambda: mixed.source("kubernetes-api").state, "working")
+    assert api.events("Node")[-1]["reason"] == "GPUUnhealthy"
 
 
 def test_an_absent_api_server_is_only_reported(mixed):

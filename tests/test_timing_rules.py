@@ -1,42 +1,27 @@
 """Rules that take minutes, on the real scanner and engine with a clock that the test moves."""
 
-import asyncio
-
 import pytest
 
-from deviceplugin.config.schema import Config
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.host.nvml.messages import Reading
-from deviceplugin.host.scanner import Scanner
-from deviceplugin.inventory.engine import Engine
-from deviceplugin.kubelet.claims import Claims
 from deviceplugin.sim import faults, presets
-from deviceplugin.sim.hardware import PRODUCTS
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.tree import write
-from deviceplugin.state.format import State
 from tests.rig import GPU_A, HOST_A, T4
+from tests.world import World
 
 VGPU = presets.vgpu_id(HOST_A, 0)
 
 
-class World:
+class MixedWorld(World):
     def __init__(self, root):
-        self.now = 1000.0
-        self.node = FakeNode.create(root)
+        super().__init__(FakeNode.create(root))
         presets.mixed(self.node)
-        self.scanner = Scanner(self.node.paths, self.clock)
-        self.engine = Engine(State(), "boot", PRODUCTS, Claims(root, set(), self.clock), Config(), None, self.clock)
-        self.after(0)
-
-    def clock(self):
-        return self.now
+        self.look()
 
     def after(self, seconds, device=GPU_A):
         self.now += seconds
-        self.engine.see(asyncio.run(self.scanner.scan()))
-        self.engine.claims.refresh()
-        offer = self.engine.evaluate().offers.get(device)
+        offer = self.look().offers.get(device)
         return offer and [found.reason for found in offer.findings]
 
     def fail_and_recover(self):
@@ -49,7 +34,7 @@ class World:
 
 @pytest.fixture
 def world(scratch):
-    return World(scratch)
+    return MixedWorld(scratch)
 
 
 def test_a_reset_does_not_trip_off_bus_however_often(world):

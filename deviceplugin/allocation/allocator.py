@@ -8,18 +8,21 @@ from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.allocation.nodes import NodeFinder, NotReady
 from deviceplugin.discovery.names import variable
 from deviceplugin.health import checks
+from deviceplugin.host.attributes import trouble_from
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import ADMISSION_TAKES, Claim
 from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
 from deviceplugin.model import Finding, Kind, Offer
 from deviceplugin.reasons import Severity
+from deviceplugin.text import some
 
 
 class Allocator:
-    """`reconsider` recomputes and publishes the inventory at once.
+    """Gives out only what it has just checked, and refuses when in doubt.
 
-    `rescan` asks for a look at the host, and `reread` for one that reads the device named.
+    `reconsider` recomputes and publishes the inventory at once. `rescan` asks for a look at the host, and
+    `reread` for one that reads the device named.
     """
 
     def __init__(
@@ -53,11 +56,14 @@ class Allocator:
             raise Refused("a container asked for no device")
         self._refresh_claims()
         claims.release(slots)  # the kubelet asks only for what is free
-        mates = {offer.listed_id: self._group_mates(offer) for offers in offered for offer in offers}
         try:
+            mates = {offer.listed_id: self._group_mates(offer) for offers in offered for offer in offers}
             for offers in offered:
                 self._check(offers, [other for others in offered if others is not offers for other in others], mates)
             grants = [self._grant(resource, offers) for offers in offered]
+        except OSError as error:
+            self._reconsider()
+            raise Refused(f"the device cannot be checked: {trouble_from(error, None, 0).message}") from error
         except Refused:
             self._reconsider()
             raise
@@ -117,7 +123,7 @@ class Allocator:
         if device.is_companion:
             return []
         members = [offers[i] for i in self._finder.group_members(device) if i in offers and i != device.id]
-        return [member for member in members if not member.device.is_companion]
+        return [member for member in members if self._engine.node.would_occupy_group(member.device.id)]
 
     def _check(self, offers: list[Offer], other_containers: list[Offer], mates: Mapping[str, list[Offer]]) -> None:
         claims = self._engine.claims
@@ -131,11 +137,23 @@ class Allocator:
                 held = self._claim_on(mate) or mate in other_containers
                 if held and mate not in offers:
                     raise _refusal(offer, [checks.group_in_use(offer.device, mate.device.id)])
-            engine = self._engine
-            found = self._last_look.open_elsewhere(offer.device, engine.snapshot, engine.state.boot.idle_counts)
-            if found and engine.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
-                self._rescan()
+            self._check_knowable(offer, [mate for mate in mates[offer.listed_id] if mate not in offers])
+            node = self._engine.node
+            found = self._last_look.open_elsewhere(offer.device, node.snapshot, node.state.boot.idle_counts)
+            if found and node.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
+                self._reread(offer.device.id)
                 raise _refusal(offer, [found])
+
+    def _check_knowable(self, offer: Offer, mates: list[Offer]) -> None:
+        """The kubelet vouches only for the name and ID that it asks for."""
+        claims = self._engine.claims
+        doubts = [mate.device.id for mate in mates if claims.unknowable((mate.resource, mate.listed_id))]
+        renamed = offer.resource != offer.device.default_name
+        if claims.sourceless and renamed and not self._engine.state.follows_holders:
+            doubts.append(f"{offer.device.id} under another name")
+        if doubts:
+            why = f"{claims.checkpoint_problem}, and pod-resources gives no whole list"
+            raise Refused(f"{offer.listed_id} is not known to be free: a pod may hold {some(doubts)} ({why})")
 
     def _grant(self, resource: str, offers: list[Offer]) -> Grant:
         # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.
@@ -143,7 +161,7 @@ class Allocator:
         try:
             nodes = self._finder.nodes_for(devices, self._engine.config.vfio_nodes, self._engine.snapshot.egm)
         except NotReady as problem:
-            self._rescan()
+            self._reread(problem.finding.subject)
             raise _refusal(self._engine.inventory.offers[problem.finding.subject], [problem.finding]) from problem
         name = variable(resource, mdev=devices[0].kind is Kind.MDEV)
         return Grant({name: ",".join(device.id for device in devices)}, nodes)

@@ -8,52 +8,59 @@ from deviceplugin import reasons
 from deviceplugin.health import checks, occupancy
 from deviceplugin.host import use
 from deviceplugin.host.attributes import Attributes, trouble_from
+from deviceplugin.host.crew import Crew
 from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.model import Device, Finding, finding
+from deviceplugin.model import Device, Finding, Kind, finding
 
 _PATIENCE = 2.0  # a refusal fails the pod, so a busy driver gets longer than in a scan
 _ASK_AGAIN = 0.05
+_TYPE = "nvidia/current_vgpu_type"
 
 
 class LastLook:
+    """Raises OSError where it cannot tell."""
+
     def __init__(self, paths: HostPaths) -> None:
         self._paths = paths
-        self._guard = Guard()
-        self._turn = asyncio.Lock()
+        self._crew = Crew()
+        self._guards: dict[str, tuple[Guard, asyncio.Lock]] = {}  # by GPU, so that a slow one delays no other
 
     async def changed_type(self, vfs: Iterable[Device]) -> Finding | None:
         """The read can hang in the driver, so it is made on a thread."""
-        async with self._turn:
-            self._guard.forget_late_reads()
-            deadline = time.monotonic() + _PATIENCE
-            for vf in vfs:
-                try:
-                    type_id = await self._read_type(vf, deadline)
-                except FileNotFoundError:
-                    return checks.gone(vf.id, vf.id)
-                except OSError as error:
-                    return finding(reasons.UNREADABLE, vf.id, trouble_from(error, None, 0).message)
-                if str(type_id) != vf.vgpu_type_id:
-                    return checks.vgpu_deleted(vf.id)
+        deadline = time.monotonic() + _PATIENCE
+        for vf in vfs:
+            try:
+                type_id = await self._read_type(vf, deadline)
+            except FileNotFoundError:
+                return checks.gone(vf.id, vf.id)
+            except OSError as error:
+                return finding(reasons.UNREADABLE, vf.id, trouble_from(error, None, 0).message)
+            if str(type_id) != vf.vgpu_type_id:
+                return checks.vgpu_deleted(vf.id)
         return None
 
     async def _read_type(self, vf: Device, deadline: float) -> int:
-        files = Attributes(self._guard, f"{self._paths.pci_devices}/{vf.id}", vf.gpu)
-        while True:
-            try:
-                return await self._guard.run(lambda: files.number("nvidia/current_vgpu_type"))
-            except Hung:
-                if time.monotonic() > deadline:
-                    raise
-                await asyncio.sleep(_ASK_AGAIN)
+        guard, turn = self._guards.setdefault(vf.gpu, (Guard(self._crew), asyncio.Lock()))
+        files = Attributes(guard, f"{self._paths.pci_devices}/{vf.id}", vf.gpu)
+        async with turn:
+            guard.forget_late_reads()
+            while True:
+                try:
+                    return await asyncio.wait_for(guard.run(lambda: files.number(_TYPE)), _PATIENCE)
+                except TimeoutError:
+                    raise OSError(0, "no thread is free to read it", f"{files.directory}/{_TYPE}") from None
+                except Hung:
+                    if time.monotonic() > deadline:
+                        raise
+                    await asyncio.sleep(_ASK_AGAIN)
 
     def open_elsewhere(self, device: Device, snapshot: Snapshot, idle: occupancy.IdleCounts) -> Finding | None:
         function, opener = snapshot.functions.get(device.id), snapshot.openers.get(device.group or "")
         if opener and use.group_opened_by(self._paths, opener.descriptor) != device.group:
             opener = None
-        members = (function.address, *function.mates) if function else ()
-        uses = {address: use.read_use(self._paths, address) for address in members if address in snapshot.uses}
+        members = (function.address, *function.mates) if function and device.kind is Kind.PASSTHROUGH else ()
+        uses = {address: use.read_use(self._paths, address) for address in members}
         evidence = occupancy.evidence_of_use(function, uses, opener, idle)
         return occupancy.open_elsewhere(device.id, device.group, evidence) if evidence else None

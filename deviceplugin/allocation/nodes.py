@@ -1,8 +1,8 @@
 """The device nodes that a container needs, read afresh: group numbers change and are reused."""
 
-import os
 from collections.abc import Mapping, Sequence
 
+from deviceplugin.files import exists
 from deviceplugin.health import checks
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
@@ -11,6 +11,8 @@ from deviceplugin.model import Device, Finding, Kind
 
 
 class NotReady(Exception):
+    """A device has changed since the last scan, and no VM could use it now."""
+
     def __init__(self, found: Finding) -> None:
         super().__init__(found.message)
         self.finding = found
@@ -26,7 +28,7 @@ class NodeFinder:
         self._groups = str(paths.iommu_groups)
 
     def nodes_for(self, devices: Sequence[Device], mode: str, egm: Mapping[str, frozenset[str]]) -> list[str]:
-        """Paths as the host sees them. Raises NotReady if a device has changed since the last scan."""
+        """Paths as the host sees them. Raises NotReady if a device has changed since the last scan, or OSError."""
         nodes = [node for device in devices for node in self._of_device(device, mode)]
         if egm:
             ids = {device.id for device in devices}
@@ -39,7 +41,7 @@ class NodeFinder:
         return sysfs.names(f"{self._pci_devices}/{device.id}/iommu_group/devices")
 
     def _exists(self, node: str) -> bool:
-        return os.access(f"{self._dev}/{node}", os.F_OK)
+        return exists(f"{self._dev}/{node}")
 
     def _of_device(self, device: Device, mode: str) -> list[str]:
         bus = self._mdev_devices if device.kind is Kind.MDEV else self._pci_devices
@@ -56,7 +58,7 @@ class NodeFinder:
 
     def _usable_group(self, device: Device, directory: str) -> str:
         driver = sysfs.link_name(f"{directory}/driver")
-        if driver is None and not os.path.exists(directory):
+        if driver is None and not exists(directory):
             raise NotReady(checks.gone(device.id, device.id))
         if not _drives(driver, device.kind):
             raise NotReady(checks.unbound(device.id, driver))

@@ -60,7 +60,7 @@ def _sort_out(
             busy.append(offer)
         elif offer.healthy and not offer.withdraw_when_free:
             usable.append(offer)
-    usable.sort(key=attrgetter("listed_id"))  # quick, since the engine's are in order already
+    usable.sort(key=attrgetter("listed_id"))  # quick, since they are in order already
     return taken, usable, busy
 
 

@@ -14,6 +14,8 @@ from deviceplugin.model import Device
 
 
 class Candidate(NamedTuple):
+    """A device that could be chosen, with what counts for and against it."""
+
     device: Device
     required: bool = False
     pairing: int = 0  # lower is better

@@ -1,3 +1,5 @@
+"""The `config` commands."""
+
 from pathlib import Path
 
 import click

@@ -1,3 +1,5 @@
+"""The `demo` command."""
+
 import click
 
 from deviceplugin.sim.demo import run_demo

@@ -1,3 +1,5 @@
+"""The `kubevirt-config` command."""
+
 from typing import Any, BinaryIO
 
 import click

@@ -12,7 +12,7 @@ from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.library import OPERATOR_DRIVER_ROOT
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.pci_ids import PciIdsError
-from deviceplugin.text import printable
+from deviceplugin.text import cause, printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,6 +22,8 @@ _STATE_SUBDIRECTORY = "kubevirt-gpu-plugin"
 
 
 class BadInput(click.ClickException):
+    """A flag or file that cannot be used. The exit status is 2."""
+
     exit_code = 2
 
     def __init__(self, message: str) -> None:
@@ -34,6 +36,10 @@ def input_errors() -> Iterator[None]:
         yield
     except (ConfigError, PciIdsError) as error:
         raise BadInput(str(error)) from error
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise BadInput(f"cannot read {error.filename}: {cause(error)}") from error
 
 
 def option(flag: str, *names: str, also: str | None = None, **settings: Any) -> Callable[[F], F]:

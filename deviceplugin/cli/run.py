@@ -1,3 +1,5 @@
+"""The `run` command, which is the daemon."""
+
 import gc
 import os
 import re

@@ -1,3 +1,5 @@
+"""The `sim` commands, which make and change a fake node."""
+
 import sys
 import time
 from pathlib import Path

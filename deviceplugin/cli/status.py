@@ -1,3 +1,5 @@
+"""The `status` command."""
+
 import sys
 import time
 from typing import Any

@@ -6,6 +6,7 @@ from itertools import groupby
 import click
 
 from deviceplugin.cli.output import wrapped
+from deviceplugin.host.nvml.messages import PAUSED
 from deviceplugin.model import Kind
 from deviceplugin.report.status import DeviceStatus, FindingStatus, HolderStatus, Status
 from deviceplugin.text import printable
@@ -39,8 +40,12 @@ def render(status: Status, everything: bool) -> Iterator[str]:
         if names := [source.source for source in status.sources if source.state == state]:
             yield wrapped(", ".join(names), f"  {state:<9}")
     for source in status.sources:
-        if source.state == "reduced" or "paused" in source.detail:
+        if source.state == "reduced" or source.code == PAUSED:
             yield wrapped(f"{source.source}: {source.detail}", f"  {source.state:<9}")
+    if troubled := [task for task in status.tasks if task.last_error]:
+        yield "\n" + click.style("Tasks that have failed", bold=True)
+        for task in troubled:
+            yield wrapped(f"{task.name}, restarted {task.restarts} times: {task.last_error}", f"  {task.state:<11}")
 
 
 def _vgpus(gpu: str, devices: list[DeviceStatus], everything: bool) -> Iterator[str]:
@@ -79,6 +84,8 @@ def _holder(holder: HolderStatus) -> str:
     if holder.pod:
         pod = f"pod {holder.namespace}/{holder.pod}"
         return f"held by VM {holder.vm}, {pod}" if holder.vm else f"held by {pod}"
+    if holder.source == "saved":
+        return "was held when the kubelet's records could last be read"
     return f"may be held by pod {holder.pod_uid} (checkpoint; may be stale)" if holder.pod_uid else "just allocated"
 
 

@@ -22,7 +22,7 @@ CONFIGURABLE_REASONS = tuple(code for code in reasons.REASONS if reasons.configu
 
 
 class ConfigError(Exception):
-    pass
+    """Its message names the line, the key and the cause."""
 
 
 class _Section(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):

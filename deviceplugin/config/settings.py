@@ -11,6 +11,8 @@ from deviceplugin.host.paths import HostPaths
 
 
 class Settings(Struct, frozen=True, kw_only=True):
+    """Where things are on this node, and the flags that overrule the file."""
+
     paths: HostPaths
     plugin_dir: Path
     state_dir: Path

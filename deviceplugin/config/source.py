@@ -16,6 +16,8 @@ _SETTLE = 0.2
 
 
 class ConfigSource:
+    """Follows the file. `config` is a new object only after a reload."""
+
     def __init__(self, settings: Settings, last_good: str | None) -> None:
         """Raises ConfigError if the file is bad and there is no last good one."""
         self._settings = settings

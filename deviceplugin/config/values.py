@@ -14,6 +14,8 @@ _CLASSES = {"gpu": "03", "nvswitch": "0680", **{name: code for code, name in COM
 
 
 class Duration(float):
+    """In seconds."""
+
     SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "number"], "examples": ["500ms", "2s", "5m", 90]}
 
     @classmethod
@@ -37,6 +39,8 @@ class Period(Duration):
 
 
 class PciId(str):
+    """An NVIDIA device ID, as four lower-case hex digits."""
+
     SCHEMA: ClassVar[dict[str, Any]] = {
         "type": ["string", "integer"],
         "examples": ["10de:1eb8", "0x1eb8", 2330],
@@ -104,6 +108,8 @@ class Glob(str):
 
 
 class ResourceName(str):
+    """An extended resource's name that the kubelet accepts, with its domain."""
+
     SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"], "examples": ["nvidia.com/t4", "t4"]}
 
     @classmethod

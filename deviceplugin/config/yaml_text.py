@@ -7,7 +7,9 @@ from typing import NamedTuple, Union
 import yaml
 
 MAX_BYTES = 1 << 20
-_MAX_NODES = 100_000  # counting each alias as a copy
+# These count each alias as a copy.
+_MAX_NODES = 100_000
+_MAX_CHARACTERS = 2 << 20
 _MAX_DEPTH = 40
 _NULLS = ("", "~", "null", "Null", "NULL")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -18,9 +20,13 @@ class YamlError(Exception):
 
 
 class Node(NamedTuple):
+    """A value and its line. The sizes count each alias as a copy."""
+
     value: Union[str, list["Node"], dict[str, "Node"], None]  # noqa: UP007
     line: int
     size: int = 1
+    characters: int = 0
+    height: int = 0
 
     def plain(self) -> object:
         if isinstance(self.value, dict):
@@ -49,7 +55,8 @@ def documents(text: str) -> list[Node]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         typed = "".join(text.splitlines()[line - 1 : line])
         hint = "; indent with spaces, not tabs" if "\t" in typed else ""
-        hint = hint or ("; put quotes around a pattern that starts with *" if "alias" in str(error.context) else "")
+        at_star = error.context_mark and typed[error.context_mark.column :].startswith("*")
+        hint = hint or ("; put quotes around a pattern that starts with *" if at_star else "")
         raise YamlError(f"line {line}: {error.problem}{hint}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise YamlError(str(error).partition("\n")[0]) from error
@@ -59,7 +66,7 @@ class _Builder:
     def __init__(self, events: Iterator[yaml.Event]) -> None:
         self._events = events
         self._anchors: dict[str, Node] = {}
-        self._count = 0
+        self._count = self._characters = 0
 
     def documents(self) -> Iterator[Node]:
         for event in self._events:
@@ -67,23 +74,24 @@ class _Builder:
                 yield self._node(event, 0)
 
     def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
-        line, before = (event.start_mark.line + 1 if event.start_mark else 1), self._count
-        if depth > _MAX_DEPTH:
-            raise YamlError(f"line {line}: it is nested too deeply")
+        line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise YamlError(f"line {line}: unknown alias *{event.anchor}; put quotes around a pattern")
             node = self._anchors[event.anchor]
-            self._spend(node.size, line)
+            self._spend(node.size, node.characters, depth + node.height, line)
             return node
-        self._spend(1, line)
+        count, characters, height = self._count, self._characters, 0
         value: str | list[Node] | dict[str, Node] | None
         if isinstance(event, yaml.ScalarEvent):
+            self._spend(1, len(event.value), depth, line)
             value = None if not event.style and event.value in _NULLS else event.value
         else:
+            self._spend(1, 0, depth, line)
             children = list(self._children(depth))
+            height = max((child.height + 1 for child in children), default=0)
             value = _mapping(children) if isinstance(event, yaml.MappingStartEvent) else children
-        node = Node(value, line, self._count - before)
+        node = Node(value, line, self._count - count, self._characters - characters, height)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -92,10 +100,15 @@ class _Builder:
         while isinstance(event := next(self._events), yaml.NodeEvent):
             yield self._node(event, depth + 1)
 
-    def _spend(self, nodes: int, line: int) -> None:
+    def _spend(self, nodes: int, characters: int, depth: int, line: int) -> None:
         self._count += nodes
+        self._characters += characters
+        if depth > _MAX_DEPTH:
+            raise YamlError(f"line {line}: it is nested too deeply: over {_MAX_DEPTH} levels, aliases included")
         if self._count > _MAX_NODES:
             raise YamlError(f"line {line}: it has over {_MAX_NODES:,} values once its aliases are expanded")
+        if self._characters > _MAX_CHARACTERS:
+            raise YamlError(f"line {line}: it has over 2 MiB of text once its aliases are expanded")
 
 
 def _mapping(children: list[Node]) -> dict[str, Node]:

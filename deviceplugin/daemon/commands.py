@@ -4,6 +4,7 @@ import logging
 import time
 
 from deviceplugin import addresses, reasons
+from deviceplugin.cards.observations import Cleared, Cordoned
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
 from deviceplugin.model import Offer
@@ -17,7 +18,7 @@ _MAX_REASON = 500
 
 
 class CommandError(Exception):
-    pass
+    """A refusal, in words for the operator."""
 
 
 def _find(engine: Engine, typed: str) -> tuple[str, list[Offer]]:
@@ -41,7 +42,7 @@ def cordon(engine: Engine, typed: str, reason: str) -> str:
     subject, covered = _find(engine, typed)
     if not reason.strip() or len(reason) > _MAX_REASON:
         raise CommandError(f"the reason must have 1 to {_MAX_REASON} characters")
-    engine.state.cordons[subject] = Cordon(reason.strip(), time.time())
+    engine.advance(Cordoned(subject, Cordon(reason.strip(), time.time())))
     _log.info("cordoned", extra=fields(device=subject, detail=reason))
     held = sum(engine.may_be_held(offer.device.id) for offer in covered)
     return f"cordoned {subject}: {len(covered) - held} withdrawn now, {held} once their pods end"
@@ -49,9 +50,10 @@ def cordon(engine: Engine, typed: str, reason: str) -> str:
 
 def uncordon(engine: Engine, typed: str) -> str:
     subject, covered = _find(engine, typed)
-    if engine.state.cordons.pop(subject, None) is None:
+    if subject not in engine.state.cordons:
         gpus = {offer.device.gpu for offer in covered} & engine.state.cordons.keys()
         raise CommandError(f"{subject} is not cordoned" + (f", but its GPU {some(gpus)} is" if gpus else ""))
+    engine.advance(Cordoned(subject, None))
     _log.info("uncordoned", extra=fields(device=subject))
     return f"uncordoned {subject}"
 
@@ -61,7 +63,8 @@ def clear(engine: Engine, typed: str) -> str:
     subject, covered = _find(engine, typed)
     ledger, subjects = engine.ledger, {subject, *(offer.device.id for offer in covered)}
     narrowed = {f.reason for offer in covered for f in offer.findings if f.reason == reasons.LINK_NARROWED}
-    cleared = sorted(narrowed.union(*map(ledger.clear, subjects)))
+    cleared = sorted(narrowed.union(*map(ledger.clearable, subjects)))
+    engine.advance(Cleared(frozenset(subjects)))
     if cleared:
         _log.info("cleared by the operator", extra=fields(device=subject, cleared=",".join(cleared)))
         return f"cleared {subject}: {', '.join(cleared)}"

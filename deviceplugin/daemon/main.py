@@ -18,6 +18,8 @@ from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.logs import fields
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.state.store import peek
+from deviceplugin.tasks import Supervisor
+from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
 
@@ -43,27 +45,29 @@ async def _serve(settings: Settings, config: ConfigSource, products: dict[str, s
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    web, daemon = None, None
+    web, daemon, tasks = None, None, Supervisor()
     if settings.http_address:
         from deviceplugin.daemon.web import Web
 
-        web = Web(settings.http_address, lock)
+        web = Web(settings.http_address, lock, tasks)
 
     async def work() -> None:
         nonlocal daemon
         await lock.acquire(head_start=2 * config.config.timings.interval + 1)
         sockets.remove_stale(settings.plugin_dir)
-        daemon = Daemon(settings, config, products, lock, web.metrics if web else Telemetry())
+        daemon = Daemon(settings, config, products, lock, web.metrics if web else Telemetry(), tasks)
         if web:
             web.daemon = daemon
         await daemon.run()
 
     working, stopping = asyncio.create_task(work()), asyncio.create_task(stop.wait())
-    listening = [asyncio.create_task(web.listen())] if web else []
+    listening = [tasks.start("http", web.listen)] if web else []
     await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
     failure = working.exception() if working.done() else None
     if isinstance(failure, LockLost):
         _log.error("another instance has taken over the plugin directory; leaving")
+    elif isinstance(failure, OSError):
+        _log.error("cannot start without %s: %s", failure.filename, cause(failure))
     elif failure:
         _log.error("the daemon failed", exc_info=failure)
     for task in (working, *listening):

@@ -27,9 +27,11 @@ _HEAD_START = 1.0
 
 
 class RepairService:
+    """Owns the saved record of what was offered, and of the tries at repairing it."""
+
     def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry, on_done: Callable[[], None]) -> None:
         self._root = settings.paths.root
-        self._engine = engine
+        self._node = engine.node
         self._telemetry = telemetry
         self._on_done = on_done
         self.slot = ChildSlot("deviceplugin.host.rebind", settings.state_dir / "repair.lock")
@@ -41,7 +43,7 @@ class RepairService:
 
     @property
     def coverage(self) -> Coverage:
-        mode = self._engine.config.repair
+        mode = self._node.config.repair
         if mode != "off" and (self._blocked or (self.slot.busy and not self._running)):
             return Coverage("repair", "reduced", "a repair is stuck in the kernel; no other starts until it ends")
         return Coverage("repair", "off" if mode == "off" else "working", "dry run" if mode == "dry-run" else "")
@@ -51,24 +53,27 @@ class RepairService:
         return self._task is not None and not self._task.done()
 
     def follow(self) -> None:
-        engine, boot = self._engine, self._engine.state.boot
-        remember_offered(boot, engine.snapshot, engine.snapshot.functions.keys() & engine.inventory.offers.keys())
+        self.consider()
+
+    def consider(self) -> None:
+        node, boot = self._node, self._node.state.boot
+        remember_offered(boot, node.snapshot, node.passed_through())
         self.due_in = None
         self._blocked = self._blocked and self.slot.locked_elsewhere()
-        if engine.config.repair == "off" or self._running:
+        if node.config.repair == "off" or self._running:
             return
         for gpu in sorted({first_function(address) for address in boot.offered}):
             if (plan := self._plan(gpu)) and not self._running:
-                self._consider(plan, boot.repairs.setdefault(gpu, RepairTries()))
+                self._schedule(plan, boot.repairs.setdefault(gpu, RepairTries()))
 
     def _plan(self, gpu: str) -> Plan | None:
-        engine = self._engine
-        function = engine.snapshot.functions.get(gpu)
+        node = self._node
+        function = node.snapshot.functions.get(gpu)
         try:
-            plan = plan_for(gpu, engine.state.boot, engine.snapshot, engine.may_be_held)
-            if plan and gpu in engine.state.cordons:
+            plan = plan_for(gpu, node.state.boot, node.snapshot, node.holders.may_hold)
+            if plan and gpu in node.state.cordons:
                 raise Forbidden("it is cordoned")
-            if plan and function and engine.excludes(function):
+            if plan and function and node.excludes(function):
                 raise Forbidden("it is excluded")
         except Forbidden as why:
             self._say(gpu, f"not repairing: {why}")
@@ -77,13 +82,13 @@ class RepairService:
             self._said.pop(gpu, None)
             self._needed_since.pop(gpu, None)
             if function and function.driver and function.vitals.silent_since is None:
-                engine.state.boot.repairs.pop(gpu, None)
+                node.state.boot.repairs.pop(gpu, None)
         return plan
 
-    def _consider(self, plan: Plan, tries: RepairTries) -> None:
+    def _schedule(self, plan: Plan, tries: RepairTries) -> None:
         now = time.monotonic()
         wait = max(self._needed_since.setdefault(plan.gpu, now) + _HEAD_START, tries.next_at) - now
-        if self._engine.config.repair == "dry-run":
+        if self._node.config.repair == "dry-run":
             if self._say(plan.gpu, f"dry run: would {plan.describe()}"):
                 self._telemetry.repaired("dry-run")
         elif tries.count >= _TRIES:
@@ -94,7 +99,7 @@ class RepairService:
             self._task = asyncio.create_task(self._try(plan, tries))
 
     async def _try(self, plan: Plan, tries: RepairTries) -> None:
-        timings, about = self._engine.config.timings, fields(device=plan.gpu, attempt=tries.count + 1)
+        timings, about = self._node.config.timings, fields(device=plan.gpu, attempt=tries.count + 1)
         self._blocked = self.slot.locked_elsewhere()
         if self._blocked:
             return

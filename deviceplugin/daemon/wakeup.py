@@ -9,15 +9,20 @@ _MAX_NAMED = 4096
 
 
 class Due(NamedTuple):
+    """What the reasons add up to."""
+
     scan: bool
     full: bool
     named: frozenset[str]
+    anywhere: bool = False  # something changed, and it may not be among those named
 
 
 class Wakeup:
+    """Also keeps the time for the periodic check."""
+
     def __init__(self) -> None:
         self._prompted = asyncio.Event()
-        self._scan = False
+        self._scan = self._anywhere = False
         self._named: set[str] = set()
         self._last_full = float("-inf")
 
@@ -29,6 +34,8 @@ class Wakeup:
         self._scan = True
         if device and len(self._named) < _MAX_NAMED:
             self._named.add(device)
+        else:
+            self._anywhere = True
         self._prompted.set()
 
     def scan_everything(self) -> None:
@@ -45,9 +52,9 @@ class Wakeup:
                     await self._prompted.wait()
         now = time.monotonic()
         full = now >= self._last_full + interval - 0.001  # a timer can fire a shade early
-        due = Due(self._scan or full, full, frozenset(self._named))
+        due = Due(self._scan or full, full, frozenset(self._named), self._anywhere)
         self._last_full = now if full else self._last_full
         self._prompted.clear()
-        self._scan = False
+        self._scan = self._anywhere = False
         self._named.clear()
         return due

@@ -10,13 +10,17 @@ from deviceplugin.model import Inventory
 from deviceplugin.report.changes import CoverageLog
 from deviceplugin.report.http import HttpServer, Response, verdict
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
+from deviceplugin.tasks import Supervisor
 
 _STUCK_AFTER = 30.0  # beyond the interval
 _BIND_RETRY = 1.0
 
 
 class Web:
-    def __init__(self, address: tuple[str, int], lock: NodeLock) -> None:
+    """It serves from before the daemon has its lock, so that a waiting instance passes its liveness probe."""
+
+    def __init__(self, address: tuple[str, int], lock: NodeLock, supervisor: Supervisor | None = None) -> None:
+        self._tasks = supervisor or Supervisor()
         self.metrics = Metrics()
         self.daemon: Daemon | None = None
         self._lock = lock
@@ -27,7 +31,7 @@ class Web:
         log = CoverageLog()
         while True:
             await self._server.maintain()
-            log.follow([self._server.coverage])
+            log.log_changes([self._server.coverage])
             if self._server.coverage.state == "working":
                 return
             await asyncio.sleep(_BIND_RETRY)
@@ -40,7 +44,7 @@ class Web:
             silent = time.monotonic() - daemon.last_pass
             if silent > daemon.engine.config.timings.interval + _STUCK_AFTER:
                 return verdict(f"no check has finished for {silent:.0f} s")
-        return verdict(None)
+        return verdict(self._tasks.hopeless())
 
     async def _ready(self) -> Response:
         if not (self.daemon and self.daemon.has_listed):
@@ -52,6 +56,6 @@ class Web:
         async with self._rendering:
             view = View(Inventory(), {}, [], {})
             if daemon := self.daemon:
-                engine = daemon.engine
-                view = View(engine.inventory, daemon.endpoints.problems(), daemon.sources(), +engine.triage.xid_counts)
+                engine, problems = daemon.engine, daemon.endpoints.problems()
+                view = View(engine.inventory, problems, daemon.sources(), +engine.triage.xid_counts, engine.cards)
             return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view)), CONTENT_TYPE)

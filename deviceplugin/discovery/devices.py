@@ -58,51 +58,34 @@ def _as_mdev(mdev: Mdev, type_name: str, parent: Function, gpu: Function) -> Dev
 
 
 class Discovery:
+    """Finds the devices in successive snapshots. Its only memory is the names of live vGPUs."""
+
     def __init__(self, products: Mapping[str, str], type_names: TypeNames) -> None:
         self.products = products
         self.type_names = type_names
-        self._inputs: tuple[object, ...] = ()
-        self._snapshot = Snapshot()
         self._devices: dict[str, Device] = {}
 
     def devices(self, snapshot: Snapshot, config: Config) -> Mapping[str, Device]:
-        """Builds anew only the devices whose records changed."""
+        """Returns the previous object if nothing changed."""
         self.type_names.learn_from(snapshot)
-        inputs = (config.vgpu_type_names, self.type_names.revision)
-        if inputs != self._inputs:
-            self._inputs, self._snapshot = inputs, Snapshot()
-        if snapshot is not self._snapshot:
-            self._devices = {**self._on_pci(snapshot, config), **self._on_mdev_bus(snapshot)}
-            self._snapshot = snapshot
-        return self._devices
-
-    def _on_pci(self, snapshot: Snapshot, config: Config) -> dict[str, Device]:
-        found = {}
-        for address, function in snapshot.functions.items():
-            known = self._devices.get(address)
-            if known and known.default_name and self._snapshot.functions.get(address) is function:
-                found[address] = known
-            elif function.pci_id and is_vfio_driver(function.driver):
+        found, functions = {}, snapshot.functions
+        for address, function in functions.items():
+            if function.pci_id and is_vfio_driver(function.driver):
                 found[address] = as_passthrough(function, self.products)
             elif function.vgpu_type:
-                gpu = snapshot.functions.get(function.physfn or "")
-                # A live vGPU is never renamed, whatever is learned later.
-                same = known and (known.pci_id, known.vgpu_type_id) == (
-                    function.pci_id,
-                    str(function.vgpu_type),
-                )
-                name = known.vgpu_type if known and same else None
-                name = name or (self.type_names.name(gpu, function.vgpu_type, config) if gpu else None)
-                found[address] = _as_sriov(function, name)
-        return found
-
-    def _on_mdev_bus(self, snapshot: Snapshot) -> dict[str, Device]:
-        found, devices, earlier, functions = {}, self._devices, self._snapshot.mdevs, snapshot.functions
+                gpu = functions.get(function.physfn or "")
+                name = self.type_names.name(gpu, function.vgpu_type, config) if gpu else None
+                found[address] = _as_sriov(function, self._name_in_use(function) or name)
         for uuid, mdev in snapshot.mdevs.items():
-            known, parent = devices.get(uuid), functions.get(mdev.parent)
-            if known and known.pci_id and earlier.get(uuid) is mdev and (not parent or known.numa == parent.numa):
-                found[uuid] = known
-            elif mdev.type_name and parent:
-                gpu = functions.get(parent.physfn or "", parent)
-                found[uuid] = _as_mdev(mdev, mdev.type_name, parent, gpu)
-        return found
+            if mdev.type_name and (parent := functions.get(mdev.parent)):
+                found[uuid] = _as_mdev(mdev, mdev.type_name, parent, functions.get(parent.physfn or "", parent))
+        if found != self._devices:
+            self._devices = found
+        return self._devices
+
+    def _name_in_use(self, vf: Function) -> str | None:
+        """A live vGPU is never renamed, whatever is learned later."""
+        known = self._devices.get(vf.address)
+        return (
+            known.vgpu_type if known and (known.pci_id, known.vgpu_type_id) == (vf.pci_id, str(vf.vgpu_type)) else None
+        )

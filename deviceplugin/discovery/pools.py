@@ -1,45 +1,79 @@
 """Which resource a device belongs to, by the configuration."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from deviceplugin.config.schema import Config, Selector
+from deviceplugin.config.schema import Config, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName
 from deviceplugin.model import Device
 
 
+class _Model(NamedTuple):
+    """What the devices of one card and type have in common."""
+
+    buses: tuple[str, ...]
+    pci_id: str
+    pci_class: str
+    types: tuple[str | None, ...]
+
+
 class Pools:
+    """A configuration's pools, aliases and exclusions, on one node. A cluster's file can have thousands."""
+
     def __init__(self, config: Config, node_name: str | None) -> None:
         self.config = config
-        self._node_name = node_name
+        node = [(node_name or "").lower()]
+        self._exclusions = [selector for selector in config.exclude if _any_fits(selector.node, node)]
+        self._pools = [pool for pool in config.pools if _any_fits(pool.match.node, node)]
+        self._names = {*(pool.name for pool in config.pools), *config.aliases.values()}
+        self._candidates = functools.lru_cache(maxsize=1024)(self._narrow)
 
     def resource_of(self, device: Device) -> str | None:
         """None if it is excluded, or has no name."""
         if self.excludes(device):
             return None
-        for pool in self.config.pools:
-            if _pool_takes_kind(pool.match, device) and self._matches(pool.match, device):
+        for pool in self._candidates(_model(device))[1] if self._pools else ():
+            if _pool_takes_kind(pool.match, device) and _any_fits(pool.match.address, _addresses(device)):
                 return str(pool.name)
         if device.default_name is None:
             return None
         return str(self.config.aliases.get(ResourceName(device.default_name), device.default_name))
 
     def excludes(self, device: Device) -> bool:
-        return any(self._matches(selector, device) for selector in self.config.exclude)
+        selectors = self._candidates(_model(device))[0] if self._exclusions else ()
+        return any(_any_fits(selector.address, _addresses(device)) for selector in selectors)
 
     def names(self) -> set[str]:
-        return {*(pool.name for pool in self.config.pools), *self.config.aliases.values()}
+        return set(self._names)
 
-    def _matches(self, selector: Selector, device: Device) -> bool:
-        addresses = [device.parent or device.id] + ([] if device.is_companion else [device.gpu])
-        types = [Glob.parse(name) for name in (device.vgpu_type, device.vgpu_type_id) if name and name.strip()]
-        return (
-            (not selector.pci_id or device.pci_id in selector.pci_id)
-            and (not selector.pci_class or device.pci_class.startswith(selector.pci_class))
-            and _any_fits(selector.address, addresses)
-            and _any_fits(selector.vgpu_type, types)
-            and _any_fits(selector.node, [(self._node_name or "").lower()])
-        )
+    def _narrow(self, model: _Model) -> tuple[list[Selector], list[Pool]]:
+        """Those that fit in everything but the slot and function, which is all that is left to ask of a device."""
+        types = [Glob.parse(name) for name in model.types if name and name.strip()]
+
+        def fits(selector: Selector) -> bool:
+            return (
+                (not selector.pci_id or model.pci_id in selector.pci_id)
+                and (not selector.pci_class or model.pci_class.startswith(selector.pci_class))
+                and _any_fits([_bus(pattern) for pattern in selector.address], model.buses)
+                and _any_fits(selector.vgpu_type, types)
+            )
+
+        return list(filter(fits, self._exclusions)), [pool for pool in self._pools if fits(pool.match)]
+
+
+def _addresses(device: Device) -> list[str]:
+    return [device.parent or device.id] + ([] if device.is_companion else [device.gpu])
+
+
+def _bus(address: str) -> str:
+    return address.rpartition(":")[0] or address
+
+
+def _model(device: Device) -> _Model:
+    buses = tuple(map(_bus, _addresses(device)))
+    return _Model(buses, device.pci_id, device.pci_class, (device.vgpu_type, device.vgpu_type_id))
 
 
 def _any_fits(patterns: Sequence[str], texts: Iterable[str]) -> bool:

@@ -8,6 +8,8 @@ from deviceplugin.host.snapshot import Function, Snapshot
 
 
 class TypeNames:
+    """Owns the saved names. `revision` rises with each new one."""
+
     def __init__(self, saved: dict[str, dict[int, str]]) -> None:
         self._saved = saved
         self._by_card: dict[str, tuple[str, dict[int, str]]] = {}

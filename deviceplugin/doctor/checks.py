@@ -11,10 +11,10 @@ from deviceplugin.doctor.result import Result, problem, unknown
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
 from deviceplugin.host.nvml import operator
-from deviceplugin.host.nvml.quiet import STAYING_AWAY
+from deviceplugin.host.nvml.messages import LEFT_ALONE, MISMATCH, NO_PERMISSION
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.kubelet import checkpoint, sockets
-from deviceplugin.kubelet.contract import KUBELET_SOCKET
+from deviceplugin.kubelet.contract import KUBELET_SOCKET, OTHER_PLUGIN
 from deviceplugin.model import Coverage, Kind
 from deviceplugin.text import cause, some
 
@@ -101,17 +101,17 @@ def _nvml(survey: Survey) -> Iterator[Result]:
         return
     if nvml.state == "working":
         return
-    if nvml.detail.startswith(STAYING_AWAY):
+    if nvml.code == LEFT_ALONE:
         yield unknown("nvml-checks", nvml.detail)
         return
     control = survey.settings.paths.root / "dev/nvidiactl"
-    denied = "/dev/nvidia" in nvml.detail
+    denied = nvml.code == NO_PERMISSION
     if denied or (nvml.state == "reduced" and not os.access(control, os.R_OK | os.W_OK)):
         evidence = nvml.detail if denied else f"{control} is missing or cannot be opened"
         advice = "In a pod, use the privileged variant of the manifests."
         yield problem("nvidia-device-nodes", evidence, "nvidia-modprobe -c 0; ls -l /dev/nvidia*", advice)
     if nvml.state == "reduced" and not denied:
-        fix = "reboot" if "mismatch" in nvml.detail else "modprobe nvidia; ldconfig -p | grep libnvidia-ml"
+        fix = "reboot" if nvml.code == MISMATCH else "modprobe nvidia; ldconfig -p | grep libnvidia-ml"
         yield problem("nvml", nvml.detail, fix, "In a pod, mount the driver's root and pass --driver-root.")
     evidence = f"handles, memory and MIG of {some(gpus)} are unchecked: {nvml.detail}"
     yield unknown("nvml-checks", evidence, "nvidia-smi -q")
@@ -141,7 +141,7 @@ def _kubelet(survey: Survey) -> Iterator[Result]:
         yield problem("kubelet", f"nothing listens on {socket}", "systemctl restart kubelet", advice)
     elif survey.from_daemon:
         for resource in survey.status.resources:
-            if resource.problem and "another plugin" not in resource.problem:
+            if resource.problem and resource.problem_code != OTHER_PLUGIN:
                 yield problem(
                     "kubelet",
                     f"{resource.name}: {resource.problem}",
@@ -191,6 +191,8 @@ def _daemon(survey: Survey) -> Iterator[Result]:
     for name, fix in fixes.items():
         if (source := _source(survey, name)).state == "reduced":
             yield problem(name, source.detail, fix)
+    if (sysfs_source := _source(survey, "sysfs")).state == "reduced":
+        yield unknown("sysfs", sysfs_source.detail)
     for caution in survey.status.config_warnings:
         yield problem("config", caution, fixes["config"])
 
@@ -209,5 +211,12 @@ _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
 }
 
 
+def _run(name: str, survey: Survey) -> Iterator[Result]:
+    try:
+        yield from _CHECKS[name](survey)
+    except OSError as error:
+        yield unknown(name, f"cannot read {error.filename or 'the host'}: {cause(error)}")
+
+
 def examine(survey: Survey) -> list[Result]:
-    return [result for name, check in _CHECKS.items() for result in list(check(survey)) or [Result(name, "ok")]]
+    return [result for name in _CHECKS for result in list(_run(name, survey)) or [Result(name, "ok")]]

@@ -4,26 +4,30 @@ import shlex
 
 from deviceplugin import reasons
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
+from deviceplugin.reasons import Action
 from deviceplugin.report.status import FindingStatus
 
 ENABLE_IOMMU = "grubby --update-kernel=ALL --args='intel_iommu=on iommu=pt' && reboot"
 _PCI = "/sys/bus/pci/devices"
-_RESET = "nvidia-smi --gpu-reset -i {id} && deviceplugin clear {id}"
-_RESCAN = f"echo 1 > {_PCI}/{{id}}/remove && echo 1 > /sys/bus/pci/rescan"
 _VGPU_MANAGER = "journalctl -t nvidia-vgpu-mgr -n 50"  # by tag, since the GPU Operator makes no unit for it
+_BY_ACTION = {
+    Action.RESCAN: "echo 1 > /sys/bus/pci/rescan",
+    Action.REPLUG: f"echo 1 > {_PCI}/{{id}}/remove && echo 1 > /sys/bus/pci/rescan",
+    Action.RESET_GPU: "nvidia-smi --gpu-reset -i {id} && deviceplugin clear {id}",
+    Action.REBOOT: "reboot",
+    Action.ENABLE_VFS: "/usr/lib/nvidia/sriov-manage -e {id}",
+    Action.CLEAR: "deviceplugin clear {id}",
+}
+# Where the action has no one command, or there is something to look at first.
 _BY_REASON = {
     reasons.NO_GPU: "lspci -nn -d 10de:",
     reasons.NO_VFIO: "modprobe vfio-pci",
     reasons.NO_DEVICE_NODE: "modprobe vfio-pci && ls -lR /dev/vfio",
     reasons.NO_IOMMU_GROUP: ENABLE_IOMMU,
-    reasons.GONE: "echo 1 > /sys/bus/pci/rescan",
-    reasons.VFS_DISABLED: "/usr/lib/nvidia/sriov-manage -e {id}",
     reasons.TYPE_UNNAMED: "nvidia-smi vgpu -s -v",
     reasons.MIG_NO_INSTANCES: "nvidia-smi mig -i {id} -cgi PROFILE  # or: nvidia-smi -i {id} -mig 0",
     reasons.START_FAILED: _VGPU_MANAGER,
     reasons.STARTS_FAILING: _VGPU_MANAGER,
-    reasons.HELD_DOWN: "deviceplugin clear {id}",
-    reasons.EARLIER_FAULT: "deviceplugin clear {id}",
     reasons.OPEN_ELSEWHERE: "find /proc/[0-9]*/fd -lname '/dev/vfio/[0-9]*' -printf '%p %l\\n'",
     reasons.PCI_DOMAIN: "deviceplugin cordon {id} --reason 'PCI domain is too long'",
     reasons.DIRECT_MAPPING: f"cat {_PCI}/{{id}}/iommu_group/reserved_regions",
@@ -33,11 +37,8 @@ _BY_REASON = {
     reasons.BAR_IN_USE: "grep -A1 {id} /proc/iomem",
     reasons.BARS_LOST: "lspci -vv -s {id} | grep Region",
     reasons.INIT_FAILED: "dmesg | grep NVRM",
-    reasons.GPU_LOST: "reboot",
     reasons.NO_HANDLE: "dmesg | grep RmInitAdapter; nvidia-smi --gpu-reset -i {id}",
-    **dict.fromkeys((reasons.OFF_BUS, reasons.AER_FAILED, reasons.RESET_FAILED, reasons.WAKE_FAILED), _RESCAN),
-    **dict.fromkeys((reasons.XID_FATAL, reasons.NVLINK_FATAL, reasons.RECOVERY_ACTION, reasons.RESET_REQUIRED), _RESET),
-    **dict.fromkeys((reasons.MIG_PENDING, reasons.REMAP_PENDING, reasons.ECC_UNCORRECTABLE), _RESET),
+    reasons.DRAIN_AND_RESET: "deviceplugin status",  # to see when its VMs have stopped
 }
 
 
@@ -58,4 +59,5 @@ def fix_for(found: FindingStatus, snapshot: Snapshot) -> str:
         return f"uuidgen > {_PCI}/{vfs[0].address if vfs else subject}/mdev_supported_types/TYPE/create"
     on_nvidia = function is not None and function.driver == NVIDIA_DRIVER
     look = "nvidia-smi -q -i {id}" if on_nvidia else "dmesg | grep {id}; lspci -vv -s {id}"
-    return _BY_REASON.get(found.reason, look).format(id=subject)
+    command = next((command for action, command in _BY_ACTION.items() if action == found.action), look)
+    return _BY_REASON.get(found.reason, command).format(id=subject)

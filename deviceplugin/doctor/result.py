@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Result(Struct, frozen=True):
+    """One check's outcome, with its evidence and what to do."""
+
     check: str
     outcome: Literal["ok", "problem", "unknown"]
     evidence: str = ""

@@ -9,7 +9,7 @@ from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.host import pci_ids
 from deviceplugin.host.nvml import client
-from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.host.nvml.messages import LEFT_ALONE, Reading
 from deviceplugin.host.nvml.poller import NvmlUse
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.host.scanner import Scanner
@@ -20,12 +20,15 @@ from deviceplugin.model import Coverage
 from deviceplugin.report import admin
 from deviceplugin.report.status import Status, describe
 from deviceplugin.state.store import peek
+from deviceplugin.text import code_of
 
 _LOOK_AGAIN = 0.25
 _MAX_LOOKS = 60  # longer than any doubt lasts
 
 
 class Survey(NamedTuple):
+    """All that doctor's checks go by."""
+
     settings: Settings
     snapshot: Snapshot
     status: Status
@@ -33,6 +36,7 @@ class Survey(NamedTuple):
 
 
 def survey(settings: Settings, use_nvml: bool) -> Survey:
+    """Raises OSError if the host's buses cannot be listed."""
     try:
         status = admin.ask(settings.state_dir, admin.Request("status")).status
     except admin.NoDaemon:
@@ -57,7 +61,8 @@ async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
         await asyncio.sleep(_LOOK_AGAIN)
     nvml = await _poll_nvml(engine, settings, source.config) if use_nvml else Coverage("nvml", "off")
     engine.evaluate()
-    return Survey(settings, engine.snapshot, describe(engine, settings.node_name, {}, [source.coverage, nvml]), False)
+    status = describe(engine, settings.node_name, {}, [scanner.coverage, source.coverage, nvml])
+    return Survey(settings, engine.snapshot, status, False)
 
 
 async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> Coverage:
@@ -70,7 +75,7 @@ async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> Cove
     if library is None:
         return Coverage("nvml", "reduced", use.no_library())
     if why := Quiet(settings.driver_root).why_wait(0):
-        return Coverage("nvml", "reduced", why)
+        return Coverage("nvml", "reduced", why, LEFT_ALONE)
     slot = client.helper_slot(settings.state_dir, "poll")
     readings: list[Reading] = []
     problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
@@ -78,4 +83,4 @@ async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> Cove
         problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
     for reading in readings:
         engine.take_reading(reading)
-    return Coverage("nvml", "reduced" if problem else "working", problem or "")
+    return Coverage("nvml", "reduced" if problem else "working", str(problem or ""), code_of(problem))

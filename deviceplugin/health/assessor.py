@@ -1,4 +1,4 @@
-"""Gathers every finding, present or remembered, and says which of them fall on a device."""
+"""Gathers every finding, present or remembered, and says which of them fall on a device. It changes nothing."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,87 +6,65 @@ from msgspec.structs import replace
 
 from deviceplugin import reasons
 from deviceplugin.config.schema import Config
-from deviceplugin.health import checks, xids
-from deviceplugin.health.flapping import hold_downs
+from deviceplugin.health import checks, flapping, links, xids
 from deviceplugin.health.ledger import Ledger
-from deviceplugin.health.links import follow_link
-from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Device, Finding, Kind, finding
-from deviceplugin.reasons import REASONS, Nature, Severity
-from deviceplugin.state.format import Cordon, Fault
-
-_PASSTHROUGH = Kind.PASSTHROUGH  # an enum's member is slow to look up
+from deviceplugin.host.snapshot import Function, Snapshot
+from deviceplugin.model import Device, Finding, finding
+from deviceplugin.reasons import REASONS, Action, Nature, Severity
+from deviceplugin.state.format import Boot, Cordon, Fault
 
 
-class Assessment:
-    """The findings of one moment."""
+def recall(
+    boot: Boot, cordons: Mapping[str, Cordon], gpus: Iterable[Function], config: Config, now: float
+) -> list[Fault]:
+    """Everything in memory that counts now. When a fault ends is left out, so that a repeat is no change."""
+    return [
+        *(fault for gpu in gpus if links.is_watched(gpu) for fault in links.narrowed(boot, gpu)),
+        *(fault if fault.until is None else replace(fault, until=None) for fault in boot.faults),
+        *flapping.held_down(boot, config.timings, now),
+        *(Fault(key, reasons.CORDONED, f"{key} is cordoned: {cordon.reason}") for key, cordon in cordons.items()),
+    ]
 
-    def __init__(self, snapshot: Snapshot, ledger: Ledger, cordons: dict[str, Cordon], config: Config) -> None:
+
+class Findings:
+    """What one snapshot, usually of one card, and what is remembered of it add up to."""
+
+    def __init__(self, snapshot: Snapshot, remembered: Iterable[Fault], config: Config) -> None:
         self._snapshot = snapshot
         self._config = config
         self._by_subject: dict[str, list[tuple[int | None, Finding]]] = {}
-        self._hosts: dict[str, list[Finding]] = {}
         for function in snapshot.functions.values():
-            if found := checks.of_hardware(function):
-                self._add(found)
-        for gpu in snapshot.gpus:
-            if is_vfio_driver(gpu.driver) and gpu.vitals.silent_since is None:
-                self._add(follow_link(ledger, gpu, config.timings.warning_lasts))
-        self._add_faults(ledger.boot.faults)
-        faulty = {
+            self._add(checks.of_hardware(function))
+        for fault in remembered:
+            self._add([self._as_finding(fault)], fault.instance)
+
+    def failing(self) -> set[flapping.Scope]:
+        """What has an Unhealthy fault of the hardware."""
+        return {
             (subject, instance)
             for subject, scoped in self._by_subject.items()
             for instance, one in scoped
             if one.severity is Severity.UNHEALTHY and REASONS[one.reason].nature is Nature.HARDWARE
         }
-        self._add_faults(hold_downs(ledger.boot, faulty, config.timings, ledger.clock()))
-        self._add(
-            finding(reasons.CORDONED, subject, f"{subject} is cordoned: {cordon.reason}")
-            for subject, cordon in cordons.items()
-        )
 
     def of_gpu(self, address: str) -> list[Finding]:
         return [found for _, found in self._by_subject.get(address, ())]
 
-    def suspects(self, present: Mapping[str, Device]) -> set[str]:
-        """Every device for which `of_present` finds anything, and perhaps more. Cheaper than asking about each."""
-        hosts = {device.gpu for device in present.values() if device.kind is not _PASSTHROUGH}
-        hosts.update(device.parent for device in present.values() if device.parent and device.parent != device.gpu)
-        subjects = self._by_subject.keys() | filter(self._of_host, hosts)
-        found = checks.not_ready(present, self._snapshot)
-        if subjects:
-            found.update(
-                device.id
-                for device in present.values()
-                if device.gpu in subjects or device.parent in subjects or device.id in subjects
-            )
-        return found
-
     def of_present(self, device: Device) -> list[Finding]:
         found = self.configured(checks.of_present(device, self._snapshot))
         if device.is_vgpu:
-            found += self._of_host(device.gpu) or self._of_host(device.parent or device.gpu)
-        if self._by_subject:
-            found += self._inherited(device)
-        return found
+            hosts = (checks.of_vgpu_host(host, self._snapshot) for host in (device.gpu, device.parent) if host)
+            found += next(filter(None, hosts), [])
+        # A fault on one MIG instance spares a vGPU only if that is known to be on another.
+        return found + [
+            one
+            for subject in dict.fromkeys((device.gpu, device.parent or device.id, device.id))
+            for instance, one in self._by_subject.get(subject, ())
+            if instance is None or device.mig_instance in (None, instance)
+        ]
 
     def of_lost(self, device: Device) -> list[Finding]:
         return [checks.of_lost(device, self._snapshot)]
-
-    def _of_host(self, address: str) -> list[Finding]:
-        if address not in self._hosts:
-            self._hosts[address] = checks.of_vgpu_host(address, self._snapshot)
-        return self._hosts[address]
-
-    def _inherited(self, device: Device) -> list[Finding]:
-        # A fault on one MIG instance spares a vGPU only if that is known to be on another.
-        return [
-            found
-            for subject in dict.fromkeys((device.gpu, device.parent or device.id, device.id))
-            for instance, found in self._by_subject.get(subject, ())
-            if instance is None or device.mig_instance in (None, instance)
-        ]
 
     def configured(self, findings: Iterable[Finding]) -> list[Finding]:
         """With the severities that the configuration gives them."""
@@ -94,16 +72,25 @@ class Assessment:
         rated = (replace(one, severity=severities.of(one.reason, one.severity)) for one in findings)
         return [one for one in rated if one.severity is not Severity.IGNORE]
 
-    def _add(self, findings: Iterable[Finding], instance: int | None = None) -> None:
+    def _add(self, findings: list[Finding], instance: int | None = None) -> None:
         for found in self.configured(findings):
             self._by_subject.setdefault(found.subject, []).append((instance, found))
 
-    def _add_faults(self, faults: Iterable[Fault]) -> None:
-        for fault in faults:
-            found = finding(fault.reason, fault.subject, fault.message)
-            if fault.reason == reasons.XID_FATAL and fault.xid is not None:
-                # The configuration may have changed since it was latched.
-                found = replace(found, severity=xids.severity_of(fault.xid, self._config.severity.xids))
-            elif fault.reason == reasons.NVLINK_FATAL:
-                found = replace(found, severity=self._config.severity.xids.get(fault.xid or 0, found.severity))
-            self._add([found], fault.instance)
+    def _as_finding(self, fault: Fault) -> Finding:
+        found, by_xid = finding(fault.reason, fault.subject, fault.message), self._config.severity.xids
+        # The configuration may have changed since it was latched.
+        if fault.reason == reasons.XID_FATAL and fault.xid is not None:
+            return replace(found, severity=xids.severity_of(fault.xid, by_xid))
+        if fault.reason == reasons.NVLINK_FATAL:
+            return replace(found, severity=by_xid.get(fault.xid or 0, found.severity))
+        return replace(found, needs=Action.REBOOT) if fault.needs_reboot else found
+
+
+class Assessment(Findings):
+    """Findings, with what is remembered taken from a ledger."""
+
+    def __init__(self, snapshot: Snapshot, ledger: Ledger, cordons: dict[str, Cordon], config: Config) -> None:
+        super().__init__(snapshot, recall(ledger.boot, cordons, snapshot.gpus, config, ledger.clock()), config)
+
+    def suspects(self, present: Mapping[str, Device]) -> set[str]:
+        return {device_id for device_id, device in present.items() if self.of_present(device)}

@@ -20,7 +20,7 @@ def of_hardware(function: Function) -> list[Finding]:
     elif function.driver and function.vitals.bars.lost:
         found.append(finding(reasons.BARS_LOST, address, f"{address} has lost the addresses of its BARs"))
     if trouble and trouble.lasting:
-        only_config = function.pci_id and not function.physfn and not trouble.hangs
+        only_config = function.pci_id and not (function.physfn or trouble.hangs or trouble.vital)
         found.append(finding(reasons.UNCHECKED if only_config else reasons.UNREADABLE, address, trouble.message))
     return found
 
@@ -38,7 +38,10 @@ def of_vgpu_host(address: str, snapshot: Snapshot) -> list[Finding]:
 def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
     found, group = [], device.group
     if device.kind is Kind.MDEV:
-        if snapshot.mdevs[device.id].driver is None:
+        mdev = snapshot.mdevs[device.id]
+        if mdev.trouble and (mdev.trouble.lasting or mdev.driver is None):
+            return [finding(reasons.UNREADABLE, device.id, mdev.trouble.message)]
+        if mdev.driver is None:
             return [unbound(device.id, None)]
     elif blockers := snapshot.functions[device.id].blockers:
         found.append(not_viable(device.id, group, blockers))
@@ -51,34 +54,21 @@ def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
         found.append(no_node(device.id, f"/dev/vfio/{group}"))
     elif "vfio" not in snapshot.vfio_nodes:
         found.append(no_node(device.id, "/dev/vfio/vfio"))
-    return [*found, *_obstacles(device, snapshot)]
-
-
-def _obstacles(device: Device, snapshot: Snapshot) -> list[Finding]:
-    found = list(obstacles.of_any_device(device.id, snapshot.platform))
+    found += obstacles.of_any_device(device.id, snapshot.platform)
     if device.kind is not Kind.MDEV:
         found += obstacles.of_pci_device(snapshot.functions[device.id], snapshot)
     return found
 
 
 def not_ready(present: Mapping[str, Device], snapshot: Snapshot) -> set[str]:
-    """The devices for which `of_present` finds anything, all at once. A test holds the two together."""
-    found = {uuid for uuid, mdev in snapshot.mdevs.items() if mdev.driver is None}
-    found.update([address for address, function in snapshot.functions.items() if function.blockers])
-    found.update([device.id for device in present.values() if _obstacles(device, snapshot)])
-    if snapshot.cdevs is not None:
-        found.update(present.keys() - snapshot.cdevs, [one.id for one in present.values() if one.group is None])
-    else:
-        nodes = snapshot.vfio_nodes if "vfio" in snapshot.vfio_nodes else ()
-        found.update([device.id for device in present.values() if device.group not in nodes])
-    return found & present.keys() if found else found
+    return {device_id for device_id, device in present.items() if of_present(device, snapshot)}
 
 
 def of_lost(device: Device, snapshot: Snapshot) -> Finding:
     """Why a device that was offered is no longer discovered."""
     function, mdev = snapshot.functions.get(device.id), snapshot.mdevs.get(device.id)
     record = function or mdev
-    trouble = record.trouble if record else snapshot.unidentified.get(device.id)
+    trouble = record.trouble if record else snapshot.unidentified.get(device.parent or device.id)
     if trouble and trouble.lasting and not (function and function.pci_id):
         return finding(reasons.UNREADABLE, device.id, trouble.message)
     if function is None or not function.pci_id:

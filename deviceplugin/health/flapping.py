@@ -14,12 +14,20 @@ Scope = tuple[str, int | None]  # a function, and perhaps one MIG instance of it
 
 
 def hold_downs(boot: Boot, faulty: Set[Scope], timings: Timings, now: float) -> list[Fault]:
-    """Notes which scopes have a hardware fault now, and returns those that are held down."""
+    note_faulty(boot, faulty, timings, now)
+    return held_down(boot, timings, now)
+
+
+def note_faulty(boot: Boot, faulty: Set[Scope], timings: Timings, now: float) -> None:
+    """`faulty` are all the scopes that have a hardware fault now."""
     known = {(record.subject, record.instance) for record in boot.flapping}
     boot.flapping += [Flapping(*scope) for scope in faulty - known]
     for record in boot.flapping:
         _advance(record, (record.subject, record.instance) in faulty, timings, now)
     boot.flapping = [record for record in boot.flapping if record.faulty or record.strikes or record.holds]
+
+
+def held_down(boot: Boot, timings: Timings, now: float) -> list[Fault]:
     return [
         Fault(
             record.subject,

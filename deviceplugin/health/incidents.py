@@ -9,6 +9,8 @@ from deviceplugin.health.xids import FELL_OFF_THE_BUS, NVLINK, RECOVERY_ACTION_C
 
 
 class What(Enum):
+    """The kinds of incident."""
+
     XID = auto()
     START_FAILED = auto()
     RESET_FAILED = auto()
@@ -24,6 +26,8 @@ class What(Enum):
 
 
 class Incident(NamedTuple):
+    """Something that the kernel or NVML reported, before its meaning is decided."""
+
     what: What
     subject: str
     text: str = ""

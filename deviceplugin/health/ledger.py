@@ -9,24 +9,36 @@ from deviceplugin.health import occupancy
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 from deviceplugin.state.format import Boot, Fault
 
-_MAX_PER_SUBJECT = 32
+_MAX_XID_WARNINGS = 32  # for each GPU
 
 
 class Ledger:
+    """Owns this boot's faults in the saved state."""
+
     def __init__(self, boot: Boot, clock: Callable[[], float]) -> None:
         self.boot = boot
         self.clock = clock
+        self._evidence_at: dict[tuple[str, str], float] = {}
 
-    def record(self, fault: Fault, lasts: float | None = None) -> None:
-        """A repeat extends the fault and keeps its first message, so that it is not news again."""
+    def record(self, fault: Fault, lasts: float | None = None, reword: bool = False) -> None:
+        """A repeat extends the fault. It keeps its first message, so as not to be news again, unless `reword`."""
         fault = replace(fault, until=None if lasts is None else self.clock() + lasts)
         key = (fault.subject, fault.reason, fault.instance, fault.xid)
         for index, known in enumerate(self.boot.faults):
             if (known.subject, known.reason, known.instance, known.xid) == key:
-                self.boot.faults[index] = replace(known, until=fault.until)
+                self.boot.faults[index] = fault if reword else replace(known, until=fault.until)
                 return
-        if lasts is None or sum(known.subject == fault.subject for known in self.boot.faults) < _MAX_PER_SUBJECT:
+        # Only warnings about Xids can be made without number, and they take no other fault's room.
+        capped = [one for one in (*self.boot.faults, fault) if one.xid is not None and one.until is not None]
+        if fault not in capped or sum(one.subject == fault.subject for one in capped) <= _MAX_XID_WARNINGS:
             self.boot.faults.append(fault)
+
+    def evidence_at(self, gpu: str, topic: str) -> float:
+        """When the newest evidence on this topic was taken. Evidence does not always arrive in order."""
+        return self._evidence_at.get((gpu, topic), float("-inf"))
+
+    def note_evidence(self, gpu: str, topic: str, at: float) -> None:
+        self._evidence_at[gpu, topic] = max(at, self.evidence_at(gpu, topic))
 
     def has(self, subject: str, codes: Container[str]) -> bool:
         return any(fault.subject == subject and fault.reason in codes for fault in self.boot.faults)
@@ -45,18 +57,23 @@ class Ledger:
         self.boot.failed_starts.pop(gpu, None)
         self.boot.failed_vgpus.pop(gpu, None)
 
+    def clearable(self, subject: str) -> set[str]:
+        boot = self.boot
+        found = {fault.reason for fault in boot.faults if fault.subject == subject}
+        if any(record.subject == subject and record.holds for record in boot.flapping):
+            found.add(reasons.HELD_DOWN)
+        if (tries := boot.repairs.get(subject)) and tries.count:
+            found.add("repair tries")
+        return found
+
     def clear(self, subject: str) -> set[str]:
         """The operator's word. Returns what was forgotten.
 
         The error counters' baseline stays, or old errors would be news again.
         """
-        boot = self.boot
-        forgotten = {fault.reason for fault in boot.faults if fault.subject == subject}
-        if any(record.subject == subject and record.holds for record in boot.flapping):
-            forgotten.add(reasons.HELD_DOWN)
-        if (tries := boot.repairs.get(subject)) and tries.count:
+        boot, forgotten = self.boot, self.clearable(subject)
+        if tries := boot.repairs.get(subject):
             tries.count, tries.next_at = 0, 0.0
-            forgotten.add("repair tries")
         self.drop(subject)
         self._forget_failed_starts(subject)
         boot.link_widths.pop(subject, None)
@@ -64,8 +81,15 @@ class Ledger:
         return forgotten
 
     def follow(self, snapshot: Snapshot) -> None:
+        self.expire()
+        self.reconcile(snapshot)
+
+    def expire(self) -> None:
         now = self.clock()
         self.boot.faults = [fault for fault in self.boot.faults if fault.until is None or fault.until > now]
+
+    def reconcile(self, snapshot: Snapshot) -> None:
+        """Forgets what the node's snapshot shows to be over."""
         at_fault = {fault.subject for fault in self.boot.faults}
         for address, function in snapshot.functions.items():
             followed = function.physfn is None or address in at_fault
@@ -76,7 +100,7 @@ class Ledger:
             del self.boot.inodes[address]
             self.start_afresh(address)
         self._drop_disproved(snapshot)
-        occupancy.follow_counts(self.boot.idle_counts, snapshot.uses)
+        occupancy.note_idle_counts(self.boot.idle_counts, snapshot.uses)
 
     def _drop_disproved(self, snapshot: Snapshot) -> None:
         unanswering = set()
@@ -84,7 +108,7 @@ class Ledger:
             function = snapshot.functions.get(fault.subject)
             if function is None:
                 continue
-            if fault.reason == reasons.INIT_FAILED and function.driver != NVIDIA_DRIVER:
+            if fault.reason == reasons.INIT_FAILED and function.driver != NVIDIA_DRIVER and not function.trouble:
                 self.drop(fault.subject, [fault.reason])
             elif fault.reason in (reasons.RESET_FAILED, reasons.WAKE_FAILED):
                 was_silent = fault.subject in self.boot.unanswering

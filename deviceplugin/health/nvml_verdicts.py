@@ -13,21 +13,23 @@ _FROM_NVML = frozenset(code for code, reason in reasons.REASONS.items() if reaso
 
 
 class NvmlVerdicts:
+    """A reading never overrules what the kernel has logged since the reading began."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._missed_handle: set[str] = set()
 
     def take(self, reading: Reading) -> None:
-        gpu = reading.gpu
+        gpu, began = reading.gpu, self._ledger.clock() if reading.began is None else reading.began
         for reason, present, message in self._verdicts(reading):
             if present:
-                self._ledger.record(Fault(gpu, reason, f"{gpu}: {message}"))
+                self._ledger.record(Fault(gpu, reason, f"{gpu}: {message}"), reword=True)
             elif present is not None:
                 self._ledger.drop(gpu, [reason])
-        if reading.outcome == "answered":
+        if reading.outcome == "answered" and began >= self._ledger.evidence_at(gpu, reasons.INIT_FAILED):
             self._ledger.drop(gpu, [reasons.INIT_FAILED])
         if reading.recovery_action is not None:
-            note_recovery_action(self._ledger, gpu, reading.recovery_action)
+            note_recovery_action(self._ledger, gpu, reading.recovery_action, at=began)
         if reading.outcome == "no-handle":
             self._missed_handle.add(gpu)
         else:

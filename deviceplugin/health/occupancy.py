@@ -13,7 +13,7 @@ from deviceplugin.model import Finding, finding
 IdleCounts = dict[str, tuple[int, int]]  # by address: the binding, and the lowest count seen under it
 
 
-def follow_counts(idle: IdleCounts, uses: Mapping[str, Use]) -> None:
+def note_idle_counts(idle: IdleCounts, uses: Mapping[str, Use]) -> None:
     for address, use in uses.items():
         binding, lowest = idle.get(address, (use.binding, use.count))
         idle[address] = use.binding, min(lowest, use.count) if binding == use.binding else use.count

@@ -15,6 +15,8 @@ _AER = (What.AER_FATAL, What.AER_NON_FATAL, What.AER_FAILED, What.AER_RECOVERED)
 
 
 class PcieTriage:
+    """The kernel gives an error's severity and its outcome in separate lines, so this joins them."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._errors: dict[str, tuple[What, float]] = {}  # by card: the error that the kernel is dealing with

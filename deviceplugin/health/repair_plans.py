@@ -38,6 +38,8 @@ def plan_for(gpu: str, boot: Boot, snapshot: Snapshot, may_be_held: Callable[[st
     bridge = next(iter(offered.values())).bridge
     tries = boot.repairs.get(gpu)
 
+    if any(function.trouble and function.trouble.vital and not function.trouble.hangs for function in present.values()):
+        raise Forbidden("its driver or group cannot be read")
     if any(function.vitals.off_bus and function.driver for function in present.values()):
         card = [f for f in snapshot.functions.values() if first_function(f.address) == gpu]
         for function in card:

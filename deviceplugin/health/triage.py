@@ -15,40 +15,54 @@ from deviceplugin.state.format import Fault
 
 _FAILED_STARTS = 3
 _FAILED_STARTS_WITHIN = 600.0
+_ACTION, _FATAL = "recovery action", "fatal Xid"  # topics of evidence
 _ACTION_REASONS = (reasons.RECOVERY_ACTION, reasons.DRAIN_AND_RESET, reasons.RECOVERY_ADVISED)
 
 
-def note_recovery_action(ledger: Ledger, gpu: str, action: int, announced: bool = False) -> None:
-    """`announced` means that the driver itself said that the action changed."""
+def note_recovery_action(
+    ledger: Ledger, gpu: str, action: int, announced: bool = False, at: float | None = None
+) -> None:
+    """`announced` means that the driver itself said that the action changed. `at` is when it was so."""
+    at, last_known = ledger.clock() if at is None else at, ledger.evidence_at(gpu, _ACTION)
+    # A steady "none" proves nothing: a driver may never have raised an action for this Xid.
+    if not action and (announced or ledger.has(gpu, _ACTION_REASONS)):
+        was_raised_until = at if announced else min(at, last_known)
+        if was_raised_until >= ledger.evidence_at(gpu, _FATAL) and (announced or at >= last_known):
+            ledger.drop(gpu, (reasons.XID_FATAL, reasons.NVLINK_FATAL, reasons.EARLIER_FAULT))
+    if at < last_known:
+        return
+    ledger.note_evidence(gpu, _ACTION, at)
+    reason = reasons.RECOVERY_ACTION if action in xids.GRAVE_ACTIONS else reasons.RECOVERY_ADVISED
+    reason = reasons.DRAIN_AND_RESET if action == xids.DRAIN_AND_RESET else reason
+    ledger.drop(gpu, [other for other in _ACTION_REASONS if other != reason or not action])
     if action:
-        reason = reasons.RECOVERY_ACTION if action in xids.GRAVE_ACTIONS else reasons.RECOVERY_ADVISED
-        reason = reasons.DRAIN_AND_RESET if action == xids.DRAIN_AND_RESET else reason
-        ledger.drop(gpu, [other for other in _ACTION_REASONS if other != reason])
-        asked = xids.RECOVERY_ACTIONS.get(action, f"recovery action {action}")
-        ledger.record(Fault(gpu, reason, f"the driver asks for {asked} for {gpu}"))
-    elif announced or ledger.has(gpu, _ACTION_REASONS):
-        # A steady "none" proves nothing: a driver may never have raised it for this Xid.
-        ledger.drop(gpu, (*_ACTION_REASONS, reasons.XID_FATAL, reasons.NVLINK_FATAL, reasons.EARLIER_FAULT))
+        message = f"the driver asks for {xids.RECOVERY_ACTIONS.get(action, f'recovery action {action}')} for {gpu}"
+        ledger.record(Fault(gpu, reason, message, needs_reboot=action in xids.REBOOT_ACTIONS), reword=True)
 
 
 class Triage:
+    """Decides what each incident means, and writes that in the ledger."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._pcie = PcieTriage(ledger)
         self.xid_counts: Counter[tuple[str, int]] = Counter()
 
-    def take(self, incident: Incident, snapshot: Snapshot, config: Config, history: bool = False) -> None:
+    def take(
+        self, incident: Incident, snapshot: Snapshot, config: Config, history: bool = False, at: float | None = None
+    ) -> None:
         """`history` is from before the daemon first ran here: it may have been dealt with."""
-        subject = incident.subject
+        subject, at = incident.subject, self._ledger.clock() if at is None else at
         if incident.what is What.ENUMERATED:
             self._ledger.drop(subject)
         elif incident.what is What.START_FAILED:
             self._take_failed_start(incident, snapshot, config, history)
         elif incident.what is What.XID:
             if subject in snapshot.functions:
-                self._take_xid(incident, config, history)
+                self._take_xid(incident, config, history, at)
         elif incident.what is What.INIT_FAILED:
             if subject in snapshot.functions and snapshot.functions[subject].driver == NVIDIA_DRIVER:
+                self._ledger.note_evidence(subject, reasons.INIT_FAILED, at)
                 self._latch(Fault(subject, reasons.INIT_FAILED, f"{subject}: {incident.text}"), config, history)
         else:
             for fault in self._pcie.faults_of(incident, snapshot):
@@ -65,18 +79,20 @@ class Triage:
             fault = Fault(fault.subject, reasons.EARLIER_FAULT, fault.message, fault.instance, fault.xid)
         self._ledger.record(fault, config.timings.warning_lasts if history else lasts)
 
-    def _take_xid(self, incident: Incident, config: Config, history: bool) -> None:
+    def _take_xid(self, incident: Incident, config: Config, history: bool, at: float) -> None:
         gpu, xid, action = incident.subject, incident.xid, incident.recovery_action
         self.xid_counts[gpu, xid] += not history
         severity = xids.severity_of(xid, config.severity.xids)
         if action == 0 or (action and xid not in config.severity.xids):
             if not (history and action):
-                note_recovery_action(self._ledger, gpu, action, announced=True)
+                note_recovery_action(self._ledger, gpu, action, announced=True, at=at)
                 return
             severity = Severity.WARNING
         instance = None if xid == xids.FELL_OFF_THE_BUS else incident.instance
         where = gpu if instance is None else f"{gpu}, MIG instance {instance}"
         message = f"Xid {xid} on {where}" + (f": {incident.text}" if incident.text else "")
+        if incident.says_fatal or severity is Severity.UNHEALTHY:
+            self._ledger.note_evidence(gpu, _FATAL, at)
         if incident.says_fatal and xid not in config.severity.xids:
             self._latch(Fault(gpu, reasons.NVLINK_FATAL, message, None, xid), config, history)
         elif severity is Severity.UNHEALTHY:

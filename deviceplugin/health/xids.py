@@ -31,7 +31,8 @@ RECOVERY_ACTIONS = {
     6: "a bus reset",
     7: "a system reboot",
 }
-GRAVE_ACTIONS = {1, 2, 6, 7}
+REBOOT_ACTIONS = {2, 7}
+GRAVE_ACTIONS = {1, 6, *REBOOT_ACTIONS}
 DRAIN_AND_RESET = 4  # follows a contained error, so running work may finish
 
 

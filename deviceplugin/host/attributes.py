@@ -1,19 +1,25 @@
 """Parses the attribute files of one sysfs device."""
 
+import errno
 import re
 
+from deviceplugin.files import unless_absent
 from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.snapshot import Trouble
 from deviceplugin.text import cause
 
 _ERROR_LASTS_AFTER = 3.0
 _HANG_LASTS_AFTER = 10.0  # the reset at a VM's start or stop blocks reads of config space
+_OWN_SHORTAGE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # which get as long: they say nothing of the device
 _HEX = re.compile(rb"0x([0-9a-f]+)")
 _NUMBER = re.compile(rb"[0-9]{1,9}")
 
 
 class Attributes:
-    """`hex`, `number` and `text` raise OSError for a bad file. The optional ones raise only Hung."""
+    """The files of one device. A bad one raises OSError.
+
+    The `optional` readers raise only Hung, so they are for facts that never decide whether a device is offered.
+    """
 
     def __init__(self, guard: Guard, directory: str, gpu: str = "") -> None:
         self._guard = guard
@@ -42,24 +48,38 @@ class Attributes:
             raise self._garbled(name, content)
         return content.decode(errors="replace")
 
+    def text_if_present(self, name: str) -> str:
+        with unless_absent():
+            return self.raw(name).decode(errors="replace").strip()
+        return ""
+
+    def number_if_present(self, name: str) -> int | None:
+        return _number(self.text_if_present(name))
+
     def optional_text(self, name: str) -> str:
         try:
-            return self.raw(name).decode(errors="replace").strip()
+            return self.text_if_present(name)
         except Hung:
             raise
         except OSError:
             return ""
 
     def optional_number(self, name: str, if_unread: int | None = None) -> int | None:
-        """None for a negative number, which is how the kernel says unknown."""
-        content = self.optional_text(name).encode()
-        if not content:
-            return if_unread
-        return int(content) if _NUMBER.fullmatch(content) else None
+        content = self.optional_text(name)
+        return _number(content) if content else if_unread
 
     def _garbled(self, name: str, content: bytes) -> OSError:
         problem = f"unexpected content {content[:32]!r}" if content else "it is empty"
         return OSError(0, problem, f"{self.directory}/{name}")
+
+
+def _number(content: str) -> int | None:
+    """None for a negative number too, which is how the kernel says unknown."""
+    return int(content) if _NUMBER.fullmatch(content.encode()) else None
+
+
+class ConfigUnreadable(OSError):
+    """Config space only shows whether the device has fallen off the bus. Its other files say what a VM needs."""
 
 
 def trouble_from(error: OSError, earlier: Trouble | None, now: float) -> Trouble:
@@ -67,4 +87,5 @@ def trouble_from(error: OSError, earlier: Trouble | None, now: float) -> Trouble
     where = f" {error.filename}" if error.filename else ""
     message = f"cannot read{where}: {cause(error)}"
     hangs = isinstance(error, Hung)
-    return Trouble(message, since, hangs, now - since >= (_HANG_LASTS_AFTER if hangs else _ERROR_LASTS_AFTER))
+    lasting = now - since >= (_HANG_LASTS_AFTER if hangs or error.errno in _OWN_SHORTAGE else _ERROR_LASTS_AFTER)
+    return Trouble(message, since, hangs, lasting, vital=not isinstance(error, ConfigUnreadable))

@@ -16,7 +16,7 @@ _IS_IO, _IS_64_BIT, _TYPE_BITS = 0x1, 0x4, 0xF
 
 def read_bars(function: Attributes, registers: bytes) -> Bars:
     """`registers` are the 24 bytes of config space from 0x10."""
-    rows = [int(flags, 16) for flags in _ROW.findall(function.optional_text("resource"))]
+    rows = [int(flags, 16) for flags in _ROW.findall(function.text_if_present("resource"))]
     if len(rows) < _COUNT or len(registers) != 4 * _COUNT:
         return Bars()
     words = [*struct.unpack(f"<{_COUNT}I", registers), 0]

@@ -2,23 +2,47 @@
 
 import asyncio
 import contextlib
+import errno
 import fcntl
+import logging
 import os
 import subprocess
 import sys
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 
+from deviceplugin.files import is_absence
+from deviceplugin.logs import fields
+from deviceplugin.text import cause
+
+_log = logging.getLogger(__name__)
+
+_MAX_COMPLAINT = 8192
 _EXIT_WAIT = 1.0
 _MAX_LINE = 1 << 20
+_CANNOT_CREATE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 class ChildError(Exception):
-    pass
+    """The helper could not start, failed or gave no answer."""
 
 
 class StillRunning(ChildError):
-    pass
+    """An earlier helper has not ended, so no other starts."""
+
+
+class _Tail(asyncio.Protocol):
+    """The end of a child's standard error, where a traceback would be."""
+
+    def __init__(self) -> None:
+        self.content = b""
+        self.closed = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.content = (self.content + data)[-_MAX_COMPLAINT:]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
 
 
 class ChildSlot:
@@ -28,6 +52,7 @@ class ChildSlot:
         self._module = module
         self._lock_path = lock_path
         self._process: subprocess.Popen[bytes] | None = None
+        self._complaint = ""
 
     @property
     def busy(self) -> bool:
@@ -49,23 +74,31 @@ class ChildSlot:
         """Yields the child's output. It is killed if silent for `deadline`, or when the caller stops."""
         process = self._start(arguments)
         reader = asyncio.StreamReader(limit=_MAX_LINE)
-        transport = None
+        errors, transports = _Tail(), []
         try:
-            transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-                lambda: asyncio.StreamReaderProtocol(reader), process.stdout
-            )
+            for protocol, pipe in ((asyncio.StreamReaderProtocol(reader), process.stdout), (errors, process.stderr)):
+                transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda p=protocol: p, pipe)  # type: ignore[misc]
+                transports.append(transport)
             while line := await asyncio.wait_for(reader.readline(), deadline):
                 yield line
             await self._exit()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(errors.closed.wait(), _EXIT_WAIT)
         except TimeoutError:
             raise ChildError(f"gave no answer in {deadline:g} s") from None
         finally:
             process.kill()
-            if transport:
+            for transport in transports:
                 transport.close()
+            self._log_once(errors.content.decode(errors="replace").strip())
             await self._exit()
         if status := process.returncode:
             raise ChildError(f"died of signal {-status}" if status < 0 else f"exited with status {status}")
+
+    def _log_once(self, complaint: str) -> None:
+        if complaint and complaint != self._complaint:
+            _log.warning("a helper wrote to standard error", extra=fields(helper=self._module, stderr=complaint))
+        self._complaint = complaint
 
     async def _exit(self) -> None:
         # Polled, because waiting would hold a thread for as long as the child is stuck.
@@ -83,7 +116,7 @@ class ChildSlot:
                 [sys.executable, "-P", "-m", self._module, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
                 pass_fds=locks,
             )
         except OSError as error:
@@ -96,8 +129,10 @@ class ChildSlot:
     def _take_lock(self) -> list[int]:
         try:
             lock = os.open(self._lock_path, os.O_RDONLY | os.O_CREAT, 0o600)
-        except OSError:
-            return []  # without a state directory, `busy` alone guards
+        except OSError as error:
+            if is_absence(error) or error.errno in _CANNOT_CREATE:
+                return []  # there is no lock for an earlier child to hold, so `busy` alone guards
+            raise StillRunning(f"of another process may be running ({cause(error)})") from error
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:

@@ -1,11 +1,16 @@
-"""File events, through watchdog. They only prompt a look, so a lost one costs one interval."""
+"""File events, through watchdog. They only prompt a look, so a lost one costs one interval.
+
+On Linux this goes below watchdog's public API, to `inotify_c`. The public observer keeps an object for every
+event, in queues that have no bound. With it the soak ends 3 MiB higher, and memory moves in steps of up to
+4 MiB, which breaks the soak's bound in some runs.
+"""
 
 import asyncio
 import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,14 +33,39 @@ _ENTRIES: list[type[events.FileSystemEvent]] = [
     events.DirDeletedEvent,
     events.DirMovedEvent,
 ]
+_MAX_NAMES = 64
+
+
+class _Names:
+    """The entries that changed, for one thread to add to and another to take. None stands for any."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._names: set[str] | None = set()
+
+    def add(self, name: str | None) -> bool:
+        """Returns whether it is the first since they were taken."""
+        with self._lock:
+            first = self._names == set()
+            if name and self._names is not None and len(self._names) < _MAX_NAMES:
+                self._names.add(name)
+            else:
+                self._names = None
+            return first
+
+    def take(self) -> set[str] | None:
+        with self._lock:
+            names, self._names = self._names, set()
+            return names
 
 
 class _FlagEmitter(EventEmitter):
-    """Makes one event of all that arrive meanwhile. watchdog's own emitter queues each, without bound."""
+    """Makes a few events of any number that arrive meanwhile."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._flag = threading.Event()
+        self._names = _Names()
         self._inotify = inotify_c.InotifyFD.get_instance()
         self._callbacks: list[tuple[inotify_c.WatchDescriptor, inotify_c.CallbackId]] = []
         bits = inotify_c.InotifyConstants
@@ -55,13 +85,16 @@ class _FlagEmitter(EventEmitter):
     def queue_events(self, timeout: float) -> None:
         self._flag.wait()
         self._flag.clear()
-        self.queue_event(events.DirCreatedEvent(self.watch.resolved_path))
+        names = self._names.take()
+        for name in [""] if names is None else names:
+            self.queue_event(events.DirCreatedEvent(f"{self.watch.resolved_path}/{name}"))
 
     def on_event(self, event: "inotify_c.InotifyEvent") -> None:
-        if event.mask & self._mask and not self._flag.is_set():
+        if event.mask & self._mask and self._names.add(os.fsdecode(event.name or b"")):
             self._flag.set()
 
     def on_events_lost(self) -> None:
+        self._names.add(None)
         self._flag.set()
 
     def on_queue_overflow(self) -> None:
@@ -81,26 +114,23 @@ class _Active(NamedTuple):
 class _Target(events.FileSystemEventHandler):
     """Runs its callback on the loop, once for any number of events that arrive meanwhile."""
 
-    def __init__(self, path: Path, callback: Callable[[], None], writes: bool) -> None:
+    def __init__(self, path: Path, callback: Callable[[Set[str] | None], None], writes: bool) -> None:
         self.path = path
         self.filter = [*_ENTRIES, events.FileModifiedEvent] if writes else _ENTRIES
         self.active: _Active | None = None
         self._callback = callback
         self._loop = asyncio.get_running_loop()
-        self._pending = False
+        self._names = _Names()
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
-        if not self._pending:
-            self._pending = True
+        if self._names.add(os.path.basename(os.fsdecode(event.src_path)) if sys.platform == "linux" else None):
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._deliver)
-
-    def _deliver(self) -> None:
-        self._pending = False
-        self._callback()
+                self._loop.call_soon_threadsafe(lambda: self._callback(self._names.take()))
 
 
 class FileEvents:
+    """Watches a few directories, which need not exist yet."""
+
     def __init__(self) -> None:
         self._observer: BaseObserver | None = None
         self._targets: list[_Target] = []
@@ -108,14 +138,18 @@ class FileEvents:
 
     def watch(self, path: Path, callback: Callable[[], None], writes: bool = False) -> None:
         """Takes effect at the first `maintain` that finds the path."""
-        self._targets.append(_Target(path, callback, writes))
+        self._targets.append(_Target(path, lambda _: callback(), writes))
+
+    def watch_entries(self, path: Path, callback: Callable[[Set[str] | None], None]) -> None:
+        """As `watch`, with the names that came or went, or None if any may have."""
+        self._targets.append(_Target(path, callback, writes=False))
 
     def maintain(self) -> None:
         """Follows paths that appeared or were replaced, and revives watches that died."""
         problem = None
         for target in self._targets:
             try:
-                self._follow(target)
+                self._attach(target)
             except (OSError, RuntimeError) as error:
                 problem = f"cannot watch {target.path} ({cause(error)}); it is seen by the periodic check"
         self.coverage = Coverage("file-events", "reduced" if problem else "working", problem or "")
@@ -128,7 +162,7 @@ class FileEvents:
             self._observer.start()
         return self._observer
 
-    def _follow(self, target: _Target) -> None:
+    def _attach(self, target: _Target) -> None:
         observer = self._running_observer()
         try:
             inode = os.stat(target.path).st_ino
@@ -147,7 +181,7 @@ class FileEvents:
             os.close(descriptor)
             raise
         target.active = _Active(watch, os.fstat(descriptor).st_ino, descriptor)
-        target.dispatch(events.DirCreatedEvent(str(target.path)))  # for what happened while unwatched
+        target.dispatch(events.DirCreatedEvent(f"{target.path}/"))  # for what happened while unwatched
 
     def _release(self, target: _Target) -> None:
         if target.active and self._observer:

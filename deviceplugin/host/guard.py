@@ -7,13 +7,14 @@ device fail at once. So a stuck device costs one thread, however long it stays s
 
 import asyncio
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import Struct
+
+from deviceplugin.host.crew import Abandoned, Crew
 
 T = TypeVar("T")
 
@@ -24,11 +25,7 @@ _PAGE = 4096
 
 
 class Hung(OSError):
-    pass
-
-
-class _Abandoned(BaseException):
-    """Ends a thread whose read came back after the scan went on without it."""
+    """A read of this device has not come back."""
 
 
 class _Read(Struct):
@@ -50,9 +47,11 @@ def _read(path: str, size: int) -> bytes | OSError:
 
 
 class Guard:
-    def __init__(self) -> None:
+    """Watches the reads of one scan at a time. The daemon has one for each card."""
+
+    def __init__(self, crew: Crew | None = None) -> None:
         self._lock = threading.Lock()
-        self._jobs: queue.SimpleQueue[Callable[[], None]] | None = None
+        self._crew = crew or Crew()
         self._current: _Read | None = None
         self._stuck: dict[str, _Read] = {}
         # Results that came too late for their scan. Using them lets a slow device pass.
@@ -73,7 +72,7 @@ class Guard:
                 del self._stuck[directory]
                 if isinstance(result, bytes):
                     self._late[path] = result
-                raise _Abandoned
+                raise Abandoned
             self._current = None
         if isinstance(result, OSError):
             raise result
@@ -94,31 +93,19 @@ class Guard:
 
     async def run(self, scan: Callable[[], T]) -> T:
         """`scan` may be cut short at any read and called again. One call at a time."""
-        while True:
+        return await self.start(scan)
+
+    def start(self, scan: Callable[[], T], urgent: bool = True) -> asyncio.Future[T]:
+        """As `run`. An urgent scan goes before the routine ones of other guards."""
+
+        def attempt() -> T:
             used = list(self._late)
-            outcome = self._submit(scan)
-            while not outcome.done() and not self._abandon_overdue_read():
-                await asyncio.wait([outcome], timeout=READ_DEADLINE / 2)
-            if outcome.done():
-                for path in used:
-                    del self._late[path]
-                return outcome.result()
+            result = scan()
+            for path in used:
+                self._late.pop(path, None)
+            return result
 
-    def _submit(self, scan: Callable[[], T]) -> asyncio.Future[T]:
-        loop = asyncio.get_running_loop()
-        outcome: asyncio.Future[T] = loop.create_future()
-
-        def job() -> None:
-            try:
-                loop.call_soon_threadsafe(outcome.set_result, scan())
-            except Exception as error:
-                loop.call_soon_threadsafe(outcome.set_exception, error)
-
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_work, args=(self._jobs,), name="scan", daemon=True).start()
-        self._jobs.put(job)
-        return outcome
+        return self._crew.submit(attempt, self._abandon_overdue_read, urgent)
 
     def _abandon_overdue_read(self) -> bool:
         with self._lock:
@@ -126,13 +113,5 @@ class Guard:
             if read is None or time.monotonic() - read.started < READ_DEADLINE:
                 return False
             self._stuck[read.device] = read
-            self._current = self._jobs = None
+            self._current = None
             return True
-
-
-def _work(jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
-    try:
-        while True:
-            jobs.get()()
-    except _Abandoned:
-        pass

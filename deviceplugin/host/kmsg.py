@@ -22,6 +22,8 @@ _MAX_BACKLOG = 200_000
 
 
 class Record(NamedTuple):
+    """One message, with its place in this boot's log."""
+
     sequence: int
     text: str
 

@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+from deviceplugin.files import unless_absent
+
 
 class HostPaths:
+    """Everything is below `root`, but for a `dev` that is mounted elsewhere."""
+
     def __init__(self, root: Path, dev: Path | None = None) -> None:
         self.root = root
         self.sys = root / "sys"
@@ -19,7 +23,6 @@ class HostPaths:
         self.kmsg = self.dev / "kmsg"
 
     def boot_id(self) -> str:
-        try:
+        with unless_absent():  # a guess would pass for a reboot, which clears every fault
             return (self.proc / "sys/kernel/random/boot_id").read_text(errors="replace").strip()
-        except OSError:
-            return ""
+        return ""

@@ -1,11 +1,12 @@
 """NVIDIA's device names from a pci.ids file."""
 
 import gzip
+import io
 import re
 import zlib
 from pathlib import Path
 
-from deviceplugin.files import read_regular
+from deviceplugin.files import is_absence, read_regular
 from deviceplugin.text import cause
 
 USUAL_PLACES = (
@@ -26,6 +27,10 @@ class PciIdsError(Exception):
     pass
 
 
+class _NoNames(PciIdsError):
+    pass
+
+
 def parse(content: bytes) -> dict[str, str]:
     content = b"\n" + content.removeprefix(b"\xef\xbb\xbf")
     vendor = _VENDOR.search(content)
@@ -38,22 +43,26 @@ def parse(content: bytes) -> dict[str, str]:
 
 def load(path: Path) -> dict[str, str]:
     try:
-        content = read_regular(path, _MAX_SIZE)
-        names = parse(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content)
+        content = read_regular(path, _MAX_SIZE + 1)
+        if content.startswith(b"\x1f\x8b") and len(content) <= _MAX_SIZE:
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(_MAX_SIZE + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise PciIdsError(f"cannot read {path}: {cause(error)}") from error
-    if not names:
-        raise PciIdsError(f"{path} has no devices under vendor 10de; is it a pci.ids file?")
-    return names
+    if len(content) > _MAX_SIZE:
+        raise PciIdsError(f"{path} is larger than {_MAX_SIZE >> 20} MiB, unpacked; a pci.ids file has about 2")
+    if names := parse(content):
+        return names
+    raise _NoNames(f"{path} has no devices under vendor 10de; is it a pci.ids file?")
 
 
 def find(root: Path, named: Path | None) -> tuple[Path | None, dict[str, str]]:
-    """A file that was named must be good; the usual places are merely tried."""
+    """In the usual places, a file may be absent or lack NVIDIA's devices. To skip any other would rename resources."""
     if named:
         return named, load(named)
     for place in USUAL_PLACES:
         try:
             return root / place, load(root / place)
-        except PciIdsError:
-            continue
+        except PciIdsError as error:
+            if not (isinstance(error, _NoNames) or is_absence(error.__cause__)):
+                raise
     return None, {}

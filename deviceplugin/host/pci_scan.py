@@ -1,5 +1,6 @@
-"""Reads the PCI bus, re-reading only what can have changed."""
+"""Reads PCI functions, re-reading only what can have changed."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from deviceplugin.addresses import is_address
+from deviceplugin.files import exists, is_absence
 from deviceplugin.host import sysfs, vitals
 from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.bars import read_bars
@@ -28,6 +30,8 @@ IsStale = Callable[[str, str | None], bool]
 
 
 class PciScanner:
+    """Keeps the records of some functions: one card's, or by default the whole bus's."""
+
     def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float]) -> None:
         self._paths = paths
         self._devices = str(paths.pci_devices)
@@ -45,19 +49,26 @@ class PciScanner:
         self.unidentified: dict[str, Trouble] = {}
         self.creatable_types: Mapping[str, Mapping[int, str]] = {}
 
-    def scan(self, full: bool, is_stale: IsStale) -> None:
-        listing = sysfs.inodes(self._devices)
+    def scan(
+        self,
+        full: bool,
+        is_stale: IsStale,
+        listing: Mapping[str, int] | None = None,
+        bound: sysfs.BoundDevices | None = None,
+    ) -> None:
+        listing = sysfs.inodes(self._devices) if listing is None else listing
         if listing != self._listing:
-            self._follow(listing)
+            self._take_listing(listing)
         numa_due = full and self._details_due
-        self._glance.begin()
+        self._glance.begin(bound)
         for address, inode in self._listing.items():
             known = self.functions.get(address)
-            if known is None or known.inode != inode or not known.pci_id:
+            if known is None or known.inode != inode or not known.pci_id or self._became_a_vf(known):
                 if self.foreign.get(address) != inode:
                     self._meet(address, inode, known)
             elif (
                 not (known.physfn and known.driver)
+                or known.trouble
                 or is_stale(address, known.group)
                 or (full and not self._glance.is_unchanged(known, numa_due))
             ):
@@ -65,12 +76,16 @@ class PciScanner:
         self._learn_types(due=full and self._full_scans % _TYPE_LISTS_EVERY == 0)
         self._full_scans += full
 
-    def _follow(self, listing: dict[str, int]) -> None:
+    def _take_listing(self, listing: Mapping[str, int]) -> None:
         for table in (self.functions, self.foreign, self.unidentified, self._probed, self._awake_when_intact):
             for address in table.keys() - listing.keys():
                 del table[address]
         self._glance.alone.clear()  # a newcomer may have joined any group
         self._listing = dict(sorted(listing.items()))
+
+    def _became_a_vf(self, known: Function) -> bool:
+        """The kernel links a VF to its card just after the VF appears, and before any driver binds."""
+        return not (known.physfn or known.driver) and os.path.islink(f"{self._devices}/{known.address}/physfn")
 
     @property
     def _details_due(self) -> bool:
@@ -80,9 +95,9 @@ class PciScanner:
         return Attributes(self._guard, f"{self._devices}/{address}", physfn or address)
 
     def _meet(self, address: str, inode: int, known: Function | None) -> None:
-        physfn = sysfs.link_name(f"{self._devices}/{address}/physfn")
-        files = self._attributes(address, physfn)
         try:
+            physfn = sysfs.link_name(f"{self._devices}/{address}/physfn")
+            files = self._attributes(address, physfn)
             ours = is_address(address) and files.hex("vendor", 4) == _NVIDIA
         except OSError as error:
             self.functions.pop(address, None)
@@ -94,7 +109,9 @@ class PciScanner:
             function = self._identify(files, address, inode, physfn) if ours else None
         except OSError as error:
             trouble = trouble_from(error, known.trouble if known else None, self._clock())
-            self.functions[address] = self._bindings(Function(address, inode, physfn=physfn, trouble=trouble))
+            self.functions[address] = Function(address, inode, physfn=physfn, trouble=trouble)
+            with contextlib.suppress(OSError):
+                self.functions[address] = self._bindings(self.functions[address])
             return
         if function is None or function.pci_class in _BRIDGE_CLASSES:
             self.functions.pop(address, None)
@@ -108,12 +125,12 @@ class PciScanner:
             address,
             inode,
             pci_id=files.hex("device", 4),
-            subsystem_id=files.optional_text("subsystem_device").removeprefix("0x")[:4],
+            subsystem_id=files.text_if_present("subsystem_device").removeprefix("0x")[:4],
             pci_class=files.hex("class", 6)[:4],
             numa=files.optional_number("numa_node"),
             bridges=tuple(name for name in ancestors if name.startswith("pci") or is_address(name)),
             physfn=physfn,
-            sriov_capable=os.path.exists(f"{files.directory}/sriov_totalvfs"),
+            sriov_capable=exists(f"{files.directory}/sriov_totalvfs"),
         )
 
     def _bindings(self, function: Function) -> Function:
@@ -121,31 +138,47 @@ class PciScanner:
         driver = sysfs.link_name(f"{directory}/driver")
         group = sysfs.link_name(f"{directory}/iommu_group")
         passthrough = sysfs.is_vfio_driver(driver)
-        members = sysfs.group_members(self._groups, group) if group and (passthrough or function.vgpu_type) else []
+        enabled = driver is None and bool(self._attributes(function.address).number_if_present("enable"))
+        for_vms = passthrough or function.vgpu_type or enabled
+        members = sysfs.group_members(self._groups, group) if group and for_vms else []
         blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and members else ()
         if members == [function.address]:
             self._glance.alone.add(function.address)
         else:
             self._glance.alone.discard(function.address)
-        mdev_capable = not passthrough and os.access(f"{directory}/mdev_supported_types", os.F_OK)
+        mdev_capable = not passthrough and exists(f"{directory}/mdev_supported_types")
         mates = tuple(member for member in members if member != function.address)
-        return replace(function, driver=driver, group=group, blockers=blockers, mdev_capable=mdev_capable, mates=mates)
+        return replace(
+            function,
+            driver=driver,
+            group=group,
+            blockers=blockers,
+            mdev_capable=mdev_capable,
+            mates=mates,
+            still_enabled=enabled,
+        )
 
     def _refresh(self, known: Function, full: bool, numa_due: bool = False, named: bool = False) -> Function:
         """Equal records stay the same object, which lets later stages skip them cheaply."""
-        function = self._bindings(known)
+        function, rebound = known, False
         doubtful = known.trouble is not None or known.vitals.silent_since is not None
-        rebound = (function.driver, function.group, function.mates) != (known.driver, known.group, known.mates)
-        if full or doubtful or named or function.physfn or rebound:
-            try:
+        try:
+            function = self._bindings(known)
+            rebound = (function.driver, function.group, function.mates) != (known.driver, known.group, known.mates)
+            if full or doubtful or named or function.physfn or rebound:
                 due = numa_due or rebound or named or doubtful
-                function = self._read_vf(function) if function.physfn else self._read_vitals(function, due, named)
+                function = self._read_vf(function) if function.physfn else function
                 if due or function.vgpu_type != known.vgpu_type:
                     function = replace(function, direct_regions=self._read_direct_regions(function))
+                function = function if function.physfn else self._read_vitals(function, due, named)
                 numa = self._read_numa(function) if numa_due else function.numa
                 function = replace(function, numa=numa, trouble=None)
-            except OSError as error:
-                function = replace(function, trouble=trouble_from(error, known.trouble, self._clock()))
+        except OSError as error:
+            trouble = trouble_from(error, known.trouble, self._clock())
+            # Under a new binding there is no earlier good read to go by, so there is no benefit of the doubt.
+            unseen = rebound and not is_absence(error) and not trouble.hangs
+            at_once = trouble.vital and (unseen or (known.trouble is not None and known.trouble.lasting))
+            function = replace(function, trouble=replace(trouble, lasting=trouble.lasting or at_once))
         return known if function == known else function
 
     def _read_numa(self, function: Function) -> int | None:
@@ -156,7 +189,7 @@ class PciScanner:
         """The kernel copes with `direct-relaxable` regions, and `msi` ones are on every machine."""
         if not (function.group and (function.vgpu_type or sysfs.is_vfio_driver(function.driver))):
             return ()
-        regions = self._attributes(function.address, function.physfn).optional_text("iommu_group/reserved_regions")
+        regions = self._attributes(function.address, function.physfn).text_if_present("iommu_group/reserved_regions")
         return tuple(f"0x{start}-0x{end}" for start, end in _DIRECT_REGION.findall(regions))
 
     def _read_vitals(self, function: Function, details: bool, named: bool) -> Function:
@@ -200,7 +233,7 @@ class PciScanner:
             vgpu_type = files.number("nvidia/current_vgpu_type") if on_nvidia else None
         except FileNotFoundError:
             vgpu_type = None
-        instance = files.optional_number("nvidia/gpu_instance_id") if vgpu_type else None
+        instance = files.number_if_present("nvidia/gpu_instance_id") if vgpu_type else None
         read = replace(function, vgpu_type=vgpu_type, mig_instance=instance)
         return read if vgpu_type == function.vgpu_type else self._bindings(read)
 
@@ -211,5 +244,5 @@ class PciScanner:
                 by_card.setdefault(vf.physfn, []).append(vf)
         self._type_lists = {card: self._type_lists.get(card) or TypeList(self._paths, self._guard) for card in by_card}
         for card, vfs in by_card.items():
-            self._type_lists[card].follow(vfs, due)
+            self._type_lists[card].read_if_needed(vfs, due)
         self.creatable_types = {card: listed.names for card, listed in self._type_lists.items()}

@@ -1,8 +1,8 @@
 """What VFIO needs of the node as a whole. Each fault needs positive evidence: a file that is absent proves none."""
 
-import os
 import re
 
+from deviceplugin.files import exists, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes
 from deviceplugin.host.guard import Guard, Hung
@@ -17,6 +17,8 @@ _FRAMEBUFFER = re.compile(
 
 
 class PlatformReader:
+    """Raises OSError where it cannot tell."""
+
     def __init__(self, paths: HostPaths, guard: Guard) -> None:
         self._paths = paths
         self._guard = guard
@@ -24,22 +26,22 @@ class PlatformReader:
 
     def read(self, earlier: Platform) -> Platform:
         modules = f"{self._paths.sys}/module"
-        backends = [f"{modules}/{name}" for name in _BACKENDS if os.path.isdir(f"{modules}/{name}")]
+        backends = [f"{modules}/{name}" for name in _BACKENDS if exists(f"{modules}/{name}")]
         try:
             unsafe = self._lacks_remapping() and not any(map(self._allows_unsafe_interrupts, backends))
         except Hung:
             return earlier
-        return Platform(not backends and os.path.isdir(f"{modules}/vfio"), unsafe, self._framebuffers())
+        return Platform(not backends and exists(f"{modules}/vfio"), unsafe, self._framebuffers())
 
     def _allows_unsafe_interrupts(self, module: str) -> bool:
-        return Attributes(self._guard, module).optional_text("parameters/allow_unsafe_interrupts") == "Y"
+        return Attributes(self._guard, module).text_if_present("parameters/allow_unsafe_interrupts") == "Y"
 
     def _lacks_remapping(self) -> bool:
         """On x86, remapping puts IR- before the names of the interrupt chips."""
         if self._remapping is None:
             interrupts = f"{self._paths.sys}/kernel/irq"
             for number in sorted(sysfs.name_set(interrupts), key=lambda name: (len(name), name)):
-                chip = Attributes(self._guard, interrupts).optional_text(f"{number}/chip_name")
+                chip = Attributes(self._guard, interrupts).text_if_present(f"{number}/chip_name")
                 if "IR-" in chip:
                     self._remapping = True
                     break
@@ -48,8 +50,7 @@ class PlatformReader:
         return self._remapping is False
 
     def _framebuffers(self) -> dict[str, str]:
-        try:
+        with unless_absent():
             claims = (self._paths.proc / "iomem").read_text(errors="replace")
-        except OSError:
-            return {}
-        return {address: name for _, address, name in _FRAMEBUFFER.findall(claims)}
+            return {address: name for _, address, name in _FRAMEBUFFER.findall(claims)}
+        return {}

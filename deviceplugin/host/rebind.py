@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from deviceplugin.files import exists
 from deviceplugin.host import sysfs
 from deviceplugin.host.orphan import die_with_parent
 from deviceplugin.host.paths import HostPaths
@@ -20,12 +21,16 @@ _SETTLE = 2.0
 
 
 class Binding(msgspec.Struct, frozen=True):
+    """A function, the model that it must still be, and the driver that it should get."""
+
     address: str
     pci_id: str
     driver: str
 
 
 class Plan(msgspec.Struct, frozen=True):
+    """The writes of one repair: removals, then a rescan, then bindings."""
+
     gpu: str
     bind: tuple[Binding, ...]
     remove: tuple[str, ...] = ()
@@ -60,7 +65,7 @@ def _remove(device: Path) -> None:
     if driver and not sysfs.is_vfio_driver(driver):
         raise _GiveUp(f"{driver} has claimed {device.name}")
     _write(device / "remove", "1")
-    _expect(lambda: not device.exists(), f"{device.name} is still there")
+    _expect(lambda: not exists(device), f"{device.name} is still there")
 
 
 def _bind(paths: HostPaths, binding: Binding) -> None:

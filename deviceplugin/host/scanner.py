@@ -1,92 +1,249 @@
-"""Takes snapshots of the host."""
+"""Keeps a snapshot of the host. Each card is read on its own: an event costs one card, and a slow one delays none."""
 
-import os
+import asyncio
+import functools
+import logging
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
+from typing import Any
+
+from msgspec.structs import replace
 
 from deviceplugin.host import sysfs
-from deviceplugin.host.attributes import Attributes
-from deviceplugin.host.guard import Guard, Hung
-from deviceplugin.host.mdev_scan import MdevScanner
+from deviceplugin.host.attributes import trouble_from
+from deviceplugin.host.buses import Buses, Members
+from deviceplugin.host.card_scan import CardScanner, Round, unread
+from deviceplugin.host.crew import Crew
+from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.pci_scan import PciScanner
-from deviceplugin.host.platform import PlatformReader
-from deviceplugin.host.snapshot import Snapshot, Use
-from deviceplugin.host.use import OpenerSearch, read_use
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.host.surroundings import Surroundings, SurroundingsReader
+from deviceplugin.logs import fields
+from deviceplugin.model import Coverage
+from deviceplugin.text import cause
 
-_SWEEP_EVERY = 5
+_log = logging.getLogger(__name__)
+
+_FIRST_READ_TAKES = 3.0  # after this a card is listed as unreadable, rather than keep the others off the list
+
+
+class _Slot:
+    """One card's scanner, its latest snapshot, and what is still to be read."""
+
+    def __init__(self, paths: HostPaths, crew: Crew, clock: Callable[[], float]) -> None:
+        self.guard = Guard(crew)
+        self.scanner = CardScanner(paths, self.guard, clock)
+        self.seen: Snapshot | None = None
+        self.read_at = float("-inf")  # when the read that gave `seen` was asked for
+        self.concerns: frozenset[str] = frozenset()  # the names of events that could change it
+        self.in_doubt = self.busy = False
+        self.named: set[str] | None = None  # None unless an event waits
 
 
 class Scanner:
-    def __init__(self, paths: HostPaths, clock: Callable[[], float] = time.monotonic) -> None:
+    """`on_news` is called when `snapshot` may have changed, or a card that an event named has been read."""
+
+    def __init__(
+        self, paths: HostPaths, clock: Callable[[], float] = time.monotonic, on_news: Callable[[], None] | None = None
+    ) -> None:
         self._paths = paths
-        self._guard = Guard()
-        self._pci = PciScanner(paths, self._guard, clock)
-        self._mdev = MdevScanner(paths, self._guard, clock, self._pci)
-        self._platform = PlatformReader(paths, self._guard)
-        self._openers = OpenerSearch(paths)
-        self._full_scans = 0
-        self._nodes: dict[str, int] = {}
-        self._last = Snapshot()
+        self._clock = clock
+        self._on_news = on_news or (lambda: None)
+        self._crew = Crew()
+        self._buses = Buses(paths)
+        self._slots: dict[str, _Slot] = {}
+        self._foreign: dict[str, frozenset[str]] = {}  # the slots that are wholly other vendors'
+        self._guard = Guard(self._crew)
+        self._reader = SurroundingsReader(paths, self._guard)
+        self._surroundings = Surroundings()
+        self._reading_surroundings = self._cdevs = False
+        self.problem: str | None = None  # why the buses could not be listed
+        self._stale: set[str] | None = set()  # the cards to put in the snapshot anew; None if it is current
+        self._snapshot = Snapshot(cards={})
+
+    @property
+    def coverage(self) -> Coverage:
+        short = "no thread can be started, so a slow card may delay others" if self._crew.short_of_threads else None
+        problem = self.problem or self._surroundings.problem or short
+        return Coverage("sysfs", "reduced" if problem else "working", problem or "")
+
+    @property
+    def read_at(self) -> Mapping[str, float]:
+        """Each card's part of the snapshot is no older than this."""
+        return {card: slot.read_at for card, slot in self._slots.items()}
+
+    def cards_concerned(self, name: str) -> set[str]:
+        """By a device, a port above it, another member of its group, or the group's number."""
+        own = {self._buses.card_of.get(name)} & self._slots.keys()
+        return {card for card, slot in self._slots.items() if name in slot.concerns or card in own}
 
     async def scan(self, full: bool = True, named: Set[str] = frozenset(), cdevs: bool = False) -> Snapshot:
-        """Returns the previous object if nothing changed.
+        """Reads every card, and waits. Returns the previous object if nothing changed.
 
         A scan that is not `full` answers an event: it leaves the hardware alone, and re-reads a vGPU
-        or VF only if it is `named` or its node under /dev/vfio changed.
+        or VF only if it is `named` or its node under /dev/vfio changed. Raises OSError if a bus cannot be listed.
         """
-        return await self._guard.run(lambda: self._scan(full, named, cdevs))
+        self._buses.list_all()
+        reads = self._dispatch(full, named, cdevs, everywhere=True)
+        while reads:
+            done, reads = await asyncio.wait(reads, timeout=_FIRST_READ_TAKES)
+            if not done and not self._reading_surroundings and not self._crew.short_of_threads:
+                self._give_up_waiting()
+                break
+        return self.snapshot
 
-    def _scan(self, full: bool, named: Set[str], cdevs: bool) -> Snapshot:
-        nodes = sysfs.inodes(self._paths.vfio)
-        changed = {name for name, _ in nodes.items() ^ self._nodes.items()}
+    def start(self, full: bool, named: Set[str], cdevs: bool, anywhere: bool = False) -> Set[asyncio.Future[None]]:
+        """As `scan`, but an event's reads only the cards that `named` concerns. Returns the reads that it began."""
+        everywhere = full or anywhere or "vfio" in named or cdevs != self._cdevs
+        try:
+            self._buses.list_all() if everywhere or self.problem else self._buses.look_up(named)
+            self.problem = None
+        except OSError as error:
+            self.problem = f"{trouble_from(error, None, 0).message}; devices that come or go may be missed"
+        return self._dispatch(full, named, cdevs, everywhere)
 
-        def is_stale(device: str, group: str | None) -> bool:
-            return group is None or group in changed or device in named
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._stale is not None:
+            snapshot, self._stale = self._assemble(self._stale), None
+            if snapshot != self._snapshot:
+                self._snapshot = snapshot
+        return self._snapshot
 
-        self._pci.scan(full, is_stale)
-        self._mdev.scan(full, is_stale)
-        sweep, last = full and self._full_scans % _SWEEP_EVERY == 0, self._last
-        snapshot = Snapshot(
-            functions=dict(self._pci.functions),
-            mdevs=dict(self._mdev.mdevs),
-            foreign=frozenset(self._pci.foreign) | self._mdev.foreign,
-            unidentified=dict(self._pci.unidentified),
-            vfio_nodes=frozenset(nodes) if changed else self._last.vfio_nodes,
-            cdevs=self._devices_with_cdev() if cdevs else None,
-            has_mdev_bus=os.path.isdir(self._paths.mdev_devices),
-            egm=self._read_egm(),
-            creatable_types=self._pci.creatable_types,
-            uses=self._read_uses(),
-            openers=self._openers.sweep() if sweep else self._openers.confirm(last.openers.items()),
-            platform=self._platform.read(last.platform) if sweep or changed else last.platform,
-        )
-        self._full_scans += full
-        self._nodes = nodes
-        if snapshot != self._last:
-            self._last = snapshot
-        return self._last
+    def _dispatch(self, full: bool, named: Set[str], cdevs: bool, everywhere: bool) -> set[asyncio.Future[None]]:
+        buses, self._cdevs = self._buses, cdevs
+        changed, moved, buses.changed, buses.changed_cards = buses.changed, buses.changed_cards, set(), set()
+        names = changed | named
+        if self._slots:
+            names.update(self._group_members(names))
+        for card in moved - self._slots.keys():
+            self._slots[card] = _Slot(self._paths, self._crew, self._clock)
+        if changed:
+            self._outdate(())
+        own: dict[str | None, set[str]] = {card: set() for card in moved}
+        for name in names:
+            own.setdefault(buses.card_of.get(name), set()).add(name)
+        bound = map(sysfs.bound_devices, map(str, (self._paths.pci_drivers, self._paths.mdev_drivers)))
+        this, reads = Round(full, cdevs, buses.nodes, *bound), set()
+        for card, slot in self._slots.items():
+            if card in own or not slot.concerns.isdisjoint(names) or slot.in_doubt or (everywhere and not full):
+                slot.named = (slot.named or set()) | own.get(card, set()) | (slot.concerns & names)
+            if not slot.busy and (full or slot.named is not None):
+                reads.add(self._read_card(card, slot, this))
+        if (reads or everywhere) and not self._reading_surroundings:
+            reads.add(self._read_surroundings(full, after_event=bool(changed)))
+        return reads
 
-    def _read_uses(self) -> dict[str, Use]:
-        passed = (function for function in self._pci.functions.values() if sysfs.is_vfio_driver(function.driver))
-        members = {address for function in passed for address in (function.address, *function.mates)}
-        return {address: use for address in members if (use := read_use(self._paths, address))}
+    def _group_members(self, names: Iterable[str]) -> set[str]:
+        """A newcomer to a group, and a new node, concern cards that have not heard of them yet."""
+        try:
+            return {member for name in names for member in self._buses.group_members(name)}
+        except OSError:
+            return set(self._buses.card_of)
 
-    def _devices_with_cdev(self) -> frozenset[str]:
-        if not (self._paths.dev / "iommu").exists():
-            return frozenset()
-        present = set(sysfs.names(self._paths.vfio / "devices"))
-        buses = ((self._paths.pci_devices, self._pci.functions), (self._paths.mdev_devices, self._mdev.mdevs))
-        return frozenset(
-            device for bus, devices in buses for device in devices if sysfs.vfio_cdev(f"{bus}/{device}") in present
-        )
+    def _read_card(self, card: str, slot: _Slot, this: Round) -> asyncio.Future[None]:
+        members, named, asked = self._buses.members(card), slot.named, self._clock()
+        slot.busy, slot.named = True, None
+        work = functools.partial(slot.scanner.read, members, named or frozenset(), this)
+        read, done = slot.guard.start(work, urgent=not this.full), asyncio.get_running_loop().create_future()
 
-    def _read_egm(self) -> dict[str, frozenset[str]]:
-        found = {}
-        for node in sysfs.names(self._paths.egm):
-            try:
-                listed = Attributes(self._guard, f"{self._paths.egm}/{node}").optional_text("gpu_devices")
-                found[node] = frozenset(listed.lower().split())
-            except Hung:
-                found[node] = self._last.egm.get(node, frozenset())
-        return found
+        def finish(read: asyncio.Future[Snapshot]) -> None:
+            earlier, slot.busy, slot.read_at = slot.seen, False, asked
+            self._take(card, slot, self._outcome(card, slot, members, read))
+            if slot.named is not None and card in self._slots:  # an event came meanwhile
+                self._read_card(card, slot, this._replace(full=False, cdevs=self._cdevs))
+            if slot.seen is not earlier or named is not None:
+                self._on_news()
+            done.set_result(None)
+
+        read.add_done_callback(finish)
+        return done
+
+    def _outcome(self, card: str, slot: _Slot, members: Members, read: asyncio.Future[Snapshot]) -> Snapshot:
+        error = read.exception()
+        if error is None:
+            return read.result()
+        if not isinstance(error, OSError):
+            _log.error("could not read a card", exc_info=error, extra=fields(device=card))
+            error = OSError(0, cause(error), card)
+        return unread(slot.seen or Snapshot(), members, error, self._clock())
+
+    def _take(self, card: str, slot: _Slot, seen: Snapshot) -> None:
+        if seen is not slot.seen:
+            functions = seen.functions.values()
+            related = [name for one in functions for name in (one.group, *one.mates, *one.bridges)]
+            related += [mdev.group for mdev in seen.mdevs.values()]
+            slot.concerns = frozenset(filter(None, (*related, *seen.functions, *seen.mdevs, *seen.unidentified)))
+            slot.seen, slot.in_doubt = seen, seen.in_doubt
+            self._outdate([card])
+            # The kernel links a new VF to its card a moment after it appears.
+            if strays := [one.address for one in functions if one.card != card]:
+                asyncio.get_running_loop().call_soon(self.start, False, frozenset(strays), self._cdevs)
+        self._foreign.pop(card, None)
+        if not (seen.functions or seen.unidentified or slot.named is not None or slot.busy):
+            del self._slots[card]
+            if seen.foreign:
+                self._foreign[card] = seen.foreign
+
+    def _give_up_waiting(self) -> None:
+        for card, slot in list(self._slots.items()):
+            if slot.seen is None:
+                trouble = replace(trouble_from(OSError(0, "it is slow to answer", card), None, 0), lasting=True)
+                self._take(
+                    card, slot, Snapshot(unidentified=dict.fromkeys(self._buses.members(card).functions, trouble))
+                )
+
+    def _read_surroundings(self, full: bool, after_event: bool) -> asyncio.Future[None]:
+        def finish(read: asyncio.Future[Surroundings]) -> None:
+            self._reading_surroundings = False
+            done.set_result(None)
+            if (found := read.result()) != self._surroundings:
+                self._surroundings = found
+                self._outdate(self._slots)
+                self._on_news()
+
+        self._reading_surroundings, done = True, asyncio.get_running_loop().create_future()
+        self._guard.start(lambda: self._reader.read(full, after_event), urgent=False).add_done_callback(finish)
+        return done
+
+    def _outdate(self, cards: Iterable[str]) -> None:
+        self._stale = (self._stale or set()).union(cards)
+
+    def _assemble(self, stale: Iterable[str]) -> Snapshot:
+        around, cards = self._surroundings, dict(self._snapshot.by_card())
+        for card in stale:
+            slot = self._slots.get(card)
+            if slot is None or slot.seen is None:
+                cards.pop(card, None)
+                continue
+            openers = {group: opener for group, opener in around.openers.items() if group in slot.concerns}
+            seen = replace(slot.seen, has_mdev_bus=around.has_mdev_bus, platform=around.platform, openers=openers)
+            if seen != cards.get(card):
+                cards[card] = seen
+        return _of_node(dict(sorted(cards.items())), self._foreign.values(), self._buses.nodes, around, self._cdevs)
+
+
+def _of_node(
+    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: Iterable[str], around: Surroundings, cdevs: bool
+) -> Snapshot:
+    def joined(field: str) -> dict[str, Any]:
+        whole: dict[str, Any] = {}
+        for card in cards.values():
+            whole.update(getattr(card, field))
+        return whole
+
+    return Snapshot(
+        functions=joined("functions"),
+        mdevs=joined("mdevs"),
+        foreign=frozenset().union(*foreign, *(card.foreign for card in cards.values())),
+        unidentified=joined("unidentified"),
+        vfio_nodes=frozenset(nodes),
+        cdevs=frozenset().union(*(card.cdevs or () for card in cards.values())) if cdevs else None,
+        has_mdev_bus=around.has_mdev_bus,
+        egm=around.egm,
+        creatable_types=joined("creatable_types"),
+        uses=joined("uses"),
+        openers=around.openers,
+        platform=around.platform,
+        cards=cards,
+    )

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.addresses import first_function
 
 NVIDIA_DRIVER = "nvidia"
 
@@ -14,9 +17,12 @@ class Trouble(Struct, frozen=True):
     since: float
     hangs: bool = False
     lasting: bool = False  # long enough not to be a reset, or a device on its way out
+    vital: bool = False  # it hides something that a VM's start depends on
 
 
 class Bars(Struct, frozen=True):
+    """What is wrong with a function's memory windows."""
+
     unassigned: tuple[int, ...] = ()
     cleared: bool = False  # the registers no longer hold the addresses that were assigned
     lost: bool = False  # and the kernel has no good copy to restore
@@ -57,11 +63,16 @@ class Function(Struct, frozen=True, gc=False):
     # These two are read only for a function that a VM could be given.
     mates: tuple[str, ...] = ()  # the other members of its IOMMU group
     direct_regions: tuple[str, ...] = ()  # that the firmware wants mapped 1:1 for the group
+    still_enabled: bool = False  # with no driver, as while an unbind waits for the VM that has it open
 
     @property
     def is_silent(self) -> bool:
         """A reset in progress blocks reads of config space."""
         return self.vitals.silent_since is not None or (self.trouble is not None and self.trouble.hangs)
+
+    @property
+    def card(self) -> str:
+        return first_function(self.physfn or self.address)
 
     @property
     def is_gpu(self) -> bool:
@@ -74,6 +85,8 @@ class Function(Struct, frozen=True, gc=False):
 
 
 class Mdev(Struct, frozen=True, gc=False):
+    """A mediated vGPU on an NVIDIA function."""
+
     uuid: str
     inode: int
     parent: str
@@ -94,18 +107,24 @@ class Use(Struct, frozen=True):
 
 
 class Opener(Struct, frozen=True):
+    """A hypervisor process that has an IOMMU group open."""
+
     pid: int
     command: str
     descriptor: str  # its link under /proc
 
 
 class Platform(Struct, frozen=True):
+    """What stands in VFIO's way on the node as a whole."""
+
     no_backend: bool = False
     unsafe_interrupts: bool = False  # not remapped, and VFIO is not told to put up with that
     framebuffers: Mapping[str, str] = {}  # by address: the console driver that holds a BAR
 
 
 class Snapshot(Struct, frozen=True):
+    """Of the whole node, or of one card."""
+
     functions: Mapping[str, Function] = {}
     mdevs: Mapping[str, Mdev] = {}
     foreign: frozenset[str] = frozenset()  # other vendors' functions and mdevs
@@ -118,6 +137,24 @@ class Snapshot(Struct, frozen=True):
     uses: Mapping[str, Use] = {}  # of passthrough functions and their groups' other members
     openers: Mapping[str, Opener] = {}  # by group
     platform: Platform = Platform()
+    cards: Mapping[str, "Snapshot"] | None = None  # of a node: what it was put together from
+
+    def by_card(self) -> Mapping[str, "Snapshot"]:
+        """Each card's own snapshot, by the address of its function 0."""
+        if self.cards is not None:
+            return self.cards
+        homes = {address: first_function(address) for address in self.unidentified}
+        homes |= {address: function.card for address, function in self.functions.items()}
+        homes |= {uuid: homes.get(mdev.parent, mdev.parent) for uuid, mdev in self.mdevs.items()}
+        return {
+            card: replace(
+                self,
+                functions={key: one for key, one in self.functions.items() if homes[key] == card},
+                mdevs={key: one for key, one in self.mdevs.items() if homes[key] == card},
+                unidentified={key: one for key, one in self.unidentified.items() if homes[key] == card},
+            )
+            for card in set(homes.values())
+        }
 
     @property
     def gpus(self) -> list[Function]:

@@ -1,10 +1,14 @@
-"""Links and listings, which never block. Reading a file can, so that goes through `guard`."""
+"""Links and listings, which never block. Reading a file can, so that goes through `guard`.
+
+None or empty means that the thing is not there. Any other error is raised, and is never taken for that.
+"""
 
 import functools
 import os
 import re
 from collections.abc import Callable
 
+from deviceplugin.files import exists, is_absence, unless_absent
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.text import storable
 
@@ -15,15 +19,23 @@ _VFIO_DRIVER = re.compile(r"(.*[-_])?vfio[-_]pci")
 def link_name(path: str) -> str | None:
     try:
         return storable(os.readlink(path).rpartition("/")[2])
-    except OSError:
-        return None
+    except OSError as error:
+        if is_absence(error):
+            return None
+        raise
+
+
+def parent_name(path: str) -> str:
+    """Of the directory that a link points into, which for an mdev is its PCI function."""
+    with unless_absent():
+        return os.path.basename(os.path.dirname(os.readlink(path)))
+    return ""
 
 
 def name_set(directory: str | os.PathLike[str]) -> set[str]:
-    try:
+    with unless_absent():
         return set(filter(str.isascii, os.listdir(directory)))
-    except OSError:
-        return set()
+    return set()
 
 
 def names(directory: str | os.PathLike[str]) -> list[str]:
@@ -32,14 +44,15 @@ def names(directory: str | os.PathLike[str]) -> list[str]:
 
 def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
     """sysfs gives a device that left and returned a new inode number, however quick it was."""
-    try:
-        with os.scandir(directory) as entries:
-            return {entry.name: entry.inode() for entry in entries if entry.name.isascii()}
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return {}  # any other error is this process's trouble, and must not read as an empty bus
+    with unless_absent(), os.scandir(directory) as entries:
+        return {entry.name: entry.inode() for entry in entries if entry.name.isascii()}
+    return {}
 
 
-def bound_devices(drivers_dir: str) -> Callable[[str], set[str]]:
+BoundDevices = Callable[[str], set[str]]
+
+
+def bound_devices(drivers_dir: str) -> BoundDevices:
     """A driver's devices, listed once when first asked for. For one scan.
 
     An unbind that a VM blocks shows only in the driver links. One listing spares a look at each.
@@ -70,7 +83,7 @@ def group_blockers(
         # NVIDIA's vGPU driver leaves DMA to VFIO, so to the kernel a VF's own card is no blocker.
         if driver == NVIDIA_DRIVER and member == link_name(f"{members}/{device}/physfn"):
             continue
-        if not os.path.isdir(f"{members}/{member}/vfio-dev"):
+        if not exists(f"{members}/{member}/vfio-dev"):
             blockers.append((member, driver))
     return tuple(blockers)
 

@@ -23,7 +23,7 @@ class TypeList:
         self._waiting_on: str | None = None
         self.names: Mapping[int, str] = {}
 
-    def follow(self, vfs: Sequence[Function], due: bool) -> None:
+    def read_if_needed(self, vfs: Sequence[Function], due: bool) -> None:
         """Reads when a type appears that has no name, and when `due`: new MIG instances make new types creatable."""
         free = next((vf for vf in vfs if vf.vgpu_type == 0), None)
         unnamed = {vf.vgpu_type: vf for vf in vfs if vf.vgpu_type and vf.vgpu_type not in self.names}
@@ -43,9 +43,9 @@ class TypeList:
         # The guard knows this directory apart from the VF's own, so a hang here refuses none of the VF's reads.
         files = Attributes(self._guard, f"{self._devices}/{vf}/nvidia")
         try:
-            listed = parse_creatable(files.optional_text("creatable_vgpu_types"))
-        except Hung:
-            self._waiting_on = vf
+            listed = parse_creatable(files.text_if_present("creatable_vgpu_types"))
+        except OSError as error:
+            self._waiting_on = vf if isinstance(error, Hung) else None
             return False
         self._waiting_on = None
         if not listed.items() <= self.names.items():

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from deviceplugin.files import read_regular
+from deviceplugin.files import read_regular, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import Opener, Use
@@ -19,24 +19,23 @@ def _text(path: str) -> str:
 
 
 def read_use(paths: HostPaths, address: str) -> Use | None:
-    """None unless the function is on a VFIO driver and its `enable` count can be read."""
+    """None unless the function is on a VFIO driver. Raises OSError if that, or its use, cannot be told."""
     directory = f"{paths.pci_devices}/{address}"
-    try:
+    with unless_absent():
         binding = os.lstat(f"{directory}/driver").st_ino
-        if not sysfs.is_vfio_driver(sysfs.link_name(f"{directory}/driver")):
-            return None
-        count = int(_text(f"{directory}/enable"))
-        if os.lstat(f"{directory}/driver").st_ino != binding:
-            return None
-    except (OSError, ValueError):
-        return None
-    return Use(binding, count, count > 0 and _has_vfio_interrupt(paths, address))
+        if sysfs.is_vfio_driver(sysfs.link_name(f"{directory}/driver")):
+            count = _text(f"{directory}/enable")
+            if not count.isdecimal():
+                raise OSError(0, f"unexpected content {count[:32]!r}", f"{directory}/enable")
+            if os.lstat(f"{directory}/driver").st_ino == binding:
+                return Use(binding, int(count), int(count) > 0 and _has_vfio_interrupt(paths, address))
+    return None
 
 
 def _has_vfio_interrupt(paths: HostPaths, address: str) -> bool:
     """VFIO names its handlers like vfio-intx(ADDRESS) and vfio-msix[0](ADDRESS), and frees them on close."""
     directory = f"{paths.pci_devices}/{address}"
-    with contextlib.suppress(OSError):
+    with unless_absent():
         number = next(iter(sysfs.names(f"{directory}/msi_irqs")), None) or _text(f"{directory}/irq")
         handlers = _text(f"{paths.sys}/kernel/irq/{number}/actions").split(",")
         return any(name.startswith("vfio-") and name.endswith(f"({address})") for name in handlers)
@@ -44,8 +43,8 @@ def _has_vfio_interrupt(paths: HostPaths, address: str) -> bool:
 
 
 def group_opened_by(paths: HostPaths, descriptor: str) -> str | None:
-    """The group whose node a link such as /proc/7/fd/3 stands for now."""
-    with contextlib.suppress(OSError):
+    """The group whose node a link such as /proc/7/fd/3 stands for now. Raises OSError if that cannot be told."""
+    with unless_absent(), contextlib.suppress(ProcessLookupError):
         target = os.readlink(descriptor)
         group = target.rpartition(_GROUP_NODE)[2]
         # A container's node outlives its group, whose number is then reused.
@@ -68,8 +67,12 @@ class OpenerSearch:
 
     def sweep(self) -> dict[str, Opener]:
         running = set(filter(str.isdigit, sysfs.name_set(self._paths.proc)))
+        found: dict[str, Opener] = {}
         self._others &= running
-        found = dict(opener for pid in running - self._others for opener in self._examine(pid))
+        for pid in running - self._others:
+            # Without privilege another user's process is as unseen as one in another namespace.
+            with unless_absent(), contextlib.suppress(ProcessLookupError, PermissionError):
+                found.update(self._examine(pid))
         self._seen = running
         return found
 
@@ -78,10 +81,7 @@ class OpenerSearch:
 
     def _examine(self, pid: str) -> Iterator[tuple[str, Opener]]:
         directory = f"{self._paths.proc}/{pid}"
-        try:
-            command = _text(f"{directory}/comm")
-        except OSError:
-            return
+        command = _text(f"{directory}/comm")
         if command.startswith(_HYPERVISORS):
             for number in sysfs.names(f"{directory}/fd"):
                 if group := group_opened_by(self._paths, f"{directory}/fd/{number}"):

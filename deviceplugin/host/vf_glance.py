@@ -9,7 +9,14 @@ from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import Function
 
 
+def has_instance(directory: str) -> bool:
+    """A hint that a vGPU's MIG instance is worth reading. The driver can add the file at any time."""
+    return os.access(f"{directory}/nvidia/gpu_instance_id", os.F_OK)
+
+
 class VfGlance:
+    """Never says how a VF has changed: that is left to the whole read."""
+
     def __init__(self, paths: HostPaths, guard: Guard) -> None:
         self._devices = str(paths.pci_devices)
         self._drivers = str(paths.pci_drivers)
@@ -17,18 +24,20 @@ class VfGlance:
         self._bound = sysfs.bound_devices(self._drivers)
         self.alone: set[str] = set()  # in its IOMMU group, so that no other device's driver can block it
 
-    def begin(self) -> None:
-        """For each scan."""
-        self._bound = sysfs.bound_devices(self._drivers)
+    def begin(self, bound: sysfs.BoundDevices | None = None) -> None:
+        """For each scan. Several cards can share the drivers' listings."""
+        self._bound = bound or sysfs.bound_devices(self._drivers)
 
     def is_unchanged(self, vf: Function, numa_due: bool) -> bool:
         """False when in doubt."""
-        if vf.trouble or vf.blockers or vf.mig_instance is not None or vf.address not in self._bound(vf.driver or ""):
+        if vf.trouble or vf.blockers or vf.mig_instance is not None:
             return False
         if (vf.vgpu_type or sysfs.is_vfio_driver(vf.driver)) and vf.address not in self.alone:
             return False
         directory, gpu = f"{self._devices}/{vf.address}", vf.physfn or ""
         try:
+            if vf.address not in self._bound(vf.driver or "") or (vf.vgpu_type and has_instance(directory)):
+                return False
             if numa_due and Attributes(self._guard, directory, gpu).optional_number("numa_node", vf.numa) != vf.numa:
                 return False
             if vf.vgpu_type is not None:

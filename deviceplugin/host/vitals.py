@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from deviceplugin.host.attributes import Attributes
+from deviceplugin.host.attributes import Attributes, ConfigUnreadable
 from deviceplugin.host.guard import Hung
 from deviceplugin.host.snapshot import Vitals
 
@@ -27,9 +27,14 @@ def powered_off(function: Attributes) -> bool:
 
 
 def read_presence(function: Attributes, earlier: Vitals, now: float) -> Vitals:
-    header = function.raw("config", _BARS_END)
+    try:
+        header = function.raw("config", _BARS_END)
+    except Hung:
+        raise
+    except OSError as error:
+        raise ConfigUnreadable(error.errno, error.strerror, f"{function.directory}/config") from error
     if len(header) < _HEADER:
-        raise OSError(0, f"it has only {len(header)} bytes", f"{function.directory}/config")
+        raise ConfigUnreadable(0, f"it has only {len(header)} bytes", f"{function.directory}/config")
     if header[:_HEADER] != b"\xff" * _HEADER:
         return replace(earlier, silent_since=None, off_bus=False, bar_registers=header[_HEADER:])
     since = now if earlier.silent_since is None else earlier.silent_since
@@ -37,25 +42,19 @@ def read_presence(function: Attributes, earlier: Vitals, now: float) -> Vitals:
 
 
 def read_link(function: Attributes, port: Attributes | None, earlier: Vitals) -> Vitals:
-    width = function.optional_number("current_link_width")
-    correctable, uncorrectable = _aer_counts(function)
-    if port:
-        try:
-            on_port = _aer_counts(port)
-        except Hung:
-            return earlier
-        correctable, uncorrectable = correctable + on_port[0], uncorrectable + on_port[1]
-    return replace(
-        earlier,
-        link_width=width if width and width <= _MAX_LANES else None,
-        aer_correctable=correctable,
-        aer_uncorrectable=uncorrectable,
-    )
+    width = function.optional_number("current_link_width", earlier.link_width)
+    earlier = replace(earlier, link_width=width if width and width <= _MAX_LANES else None)
+    try:
+        counts = [_aer_counts(device) for device in (function, port) if device]
+    except OSError:
+        return earlier  # a zero would make old errors news at the next good read
+    correctable, uncorrectable = map(sum, zip(*counts, strict=True))
+    return replace(earlier, aer_correctable=correctable, aer_uncorrectable=uncorrectable)
 
 
 def _aer_counts(device: Attributes) -> tuple[int, int]:
     def total(name: str) -> int:
-        match = _AER_TOTAL.search(device.optional_text(name))
+        match = _AER_TOTAL.search(device.text_if_present(name))
         return int(match[1]) if match else 0
 
     return total("aer_dev_correctable"), total("aer_dev_nonfatal") + total("aer_dev_fatal")

@@ -1,1 +1,1 @@
-"""Joins devices, findings and the kubelet's claims into what is offered."""
+"""The device-plugin adapter: from card records and the kubelet's claims to resource names, IDs and lists."""

@@ -1,37 +1,31 @@
-"""Computes the inventory from what is true now. It does no I/O, and its clock is injected."""
+"""The device-plugin adapter. It tells the node who holds what, and turns its cards into the kubelet's lists."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import chain
+from operator import itemgetter
 
-from msgspec.structs import replace
-
-from deviceplugin import reasons
+from deviceplugin.addresses import first_function, is_address
+from deviceplugin.cards.node import Node
+from deviceplugin.cards.observations import Configured, Held, Observation, Polled, Scanned
+from deviceplugin.cards.record import Card, Holders
 from deviceplugin.config.schema import Config
-from deviceplugin.discovery.devices import Discovery, as_passthrough
-from deviceplugin.discovery.pools import Pools
-from deviceplugin.discovery.type_names import TypeNames
-from deviceplugin.health import checks, occupancy
-from deviceplugin.health.assessor import Assessment
-from deviceplugin.health.ledger import Ledger
-from deviceplugin.health.nvml_verdicts import NvmlVerdicts
-from deviceplugin.health.triage import Triage
+from deviceplugin.discovery import notices
 from deviceplugin.host.nvml.messages import Reading
-from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
+from deviceplugin.host.snapshot import Function, Snapshot
+from deviceplugin.inventory.listing import Basis, Listing
 from deviceplugin.inventory.naming import Naming
-from deviceplugin.inventory.not_offered import not_offered
 from deviceplugin.inventory.roster import Roster
-from deviceplugin.inventory.takeover import Resolver, is_group_number
-from deviceplugin.kubelet.claims import Claim, Claims, Slot
-from deviceplugin.model import Device, Finding, Holder, Inventory, Kind, Offer
-from deviceplugin.reasons import REASONS, Nature, Severity
-from deviceplugin.state.format import Boot, State
-
-# The kernel takes a moment to finish a new device, and the kubelet to drop a renamed one.
-_SETTLE = 0.2
+from deviceplugin.inventory.takeover import Resolution, Resolver, is_group_number, slot_of
+from deviceplugin.kubelet.claims import Claim, Claims
+from deviceplugin.model import Device, Holder, Inventory, Offer
+from deviceplugin.state.format import State
 
 
 class Engine:
+    """`advance` changes what is saved and what is claimed; `evaluate` changes neither. It does no I/O."""
+
     def __init__(
         self,
         state: State,
@@ -42,187 +36,158 @@ class Engine:
         node_name: str | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        if state.boot.id != boot_id:
-            state.boot = Boot(boot_id)
+        self.node = Node(state, boot_id, products, config, node_name, clock)
         self.state = state
+        self.ledger = self.node.ledger
+        self.triage = self.node.triage
         self.claims = claims
-        self.config = config
-        self.ledger = Ledger(state.boot, clock)
-        self.triage = Triage(self.ledger)
-        self.snapshot = Snapshot()
+        self.cards: Mapping[str, Card] = {}  # that the inventory was made from
         self.inventory = Inventory()
         self.held: dict[str, list[Claim]] = {}
-        self._node_name = node_name
         self._clock = clock
-        self._nvml = NvmlVerdicts(self.ledger)
-        self._discovery = Discovery(products, TypeNames(state.vgpu_type_names))
-        self._roster = Roster()
         self._resolver = Resolver(state.held_as, claims.release)
-        self._naming = Naming(Pools(config, node_name))
-        self._settling: dict[str, float] = {}
+        self._roster = Roster()
+        self._rostered: Mapping[str, Mapping[str, Device]] = {}
+        self._naming = Naming(self.node.pools)
+        self._listings: dict[str, Listing] = {}
+        self._winners: Mapping[str, bool] = {}
         self._first = True
-        self._seen_at = float("-inf")
-        self._left_open: dict[str, tuple[str, float | None]] = {}  # by group: its holder, and when that let go
+        claims.remember(map(slot_of, state.held_as))
 
     @property
     def unsettled(self) -> bool:
-        let_go = any(at is not None for _, at in self._left_open.values())
-        return bool(self._settling) or let_go or self.snapshot.in_doubt
-
-    def see(self, snapshot: Snapshot) -> None:
-        self.snapshot, self._seen_at = snapshot, self._clock()
-        self.ledger.follow(snapshot)
-
-    def take_reading(self, reading: Reading) -> None:
-        gpu = self.snapshot.functions.get(reading.gpu)
-        if gpu and gpu.driver == NVIDIA_DRIVER:
-            self._nvml.take(reading)
-            self._discovery.type_names.learn(gpu, reading.vgpu_types)
-
-    def gpus_for_nvml(self) -> tuple[str, ...]:
-        on_nvidia = [gpu for gpu in self.snapshot.gpus if gpu.driver == NVIDIA_DRIVER]
-        return tuple(sorted(gpu.address for gpu in on_nvidia if not self.excludes(gpu)))
-
-    def excludes(self, function: Function) -> bool:
-        return bool(self.config.exclude) and self._naming.pools.excludes(as_passthrough(function, {}))
+        return bool(self.node.unsettled) or any(listing.settling for listing in self._listings.values())
 
     def todays_resource(self, device: Device) -> str | None:
-        return self._naming.pools.resource_of(device)
+        return self.node.pools.resource_of(device)
 
     def may_be_held(self, device_id: str) -> bool:
         offer = self.inventory.offers.get(device_id)
         slot = (offer.resource, offer.listed_id) if offer else ("", device_id)
         return device_id in self.held or self.claims.unknowable(slot) or self.claims.of(slot) is not None
 
+    def advance(self, *observations: Observation) -> None:
+        """Gives the node these, and then the holders that the claims now stand for."""
+        if observations:
+            self.node.advance(*observations)
+        resolution = self._resolve()
+        if self.claims.has_source or self.claims.sourceless:  # until the first look, what is saved is all there is
+            self._resolver.adopt(resolution)
+            self.claims.remember(map(slot_of, resolution.held_as))
+        self.state.follows_holders |= self.claims.has_source
+        self.triage.keep_counts_of(self.snapshot.functions, self._listings)
+        if (holders := self._holders(resolution)) != self.node.holders or not observations:
+            self.node.advance(Held(holders, self._clock()))
+
     def evaluate(self) -> Inventory:
         """Returns the previous object if nothing changed."""
-        snapshot, config, now, earlier = self.snapshot, self.config, self._clock(), self.inventory
-        if config is not self._naming.pools.config:
-            self._naming = Naming(Pools(config, self._node_name))
-        self._nvml.keep_only(self.gpus_for_nvml() if config.nvml != "off" else ())
-        present = self._discovery.devices(snapshot, config)
-        self._roster.follow(present, earlier.offers.__contains__, now)
-        devices = self._roster.devices
-        self.held = self._resolver.resolve(self.claims.current(), devices, snapshot, self._naming.pools.names())
+        resolution, now = self._resolve(), self._clock()
+        self.held, holders = resolution.held, self._holders(resolution)
         self._roster.add_unseen(self.held)
-        self._roster.forget(now - config.timings.forget_after, self.may_be_held)
-
-        assessment = Assessment(snapshot, self.ledger, self.state.cordons, config)
-        offers = self._offers(present, assessment, now)
-        listed = offers.keys() | self._settling.keys() if self._settling else offers.keys()
-        explained = tuple(not_offered(snapshot, present, listed, self._naming.pools, assessment))
+        self._roster.forget(now - self.config.timings.forget_after, self.may_be_held)
+        self.cards, earlier = self.node.assess(holders), self._listings
+        self._listings = {
+            address: known if (known := earlier.get(address)) and known.basis == basis else Listing(basis, known)
+            for address, basis in self._bases().items()
+        }
+        winners, self._winners = (
+            self._winners,
+            self._naming.settle_contests(one.wish for one in self._listings.values()),
+        )
+        touched = {name for address in earlier.keys() - self._listings.keys() for name in earlier[address].by_resource}
+        for address, listing in self._listings.items():
+            if listing is not earlier.get(address) or listing.settling or winners != self._winners:
+                before = listing.by_resource
+                listing.list_devices(self._winners, holders, None if self._first else self.inventory.offers, now)
+                touched.update(before.keys() | listing.by_resource.keys() if before != listing.by_resource else ())
         self._first = False
-        self.triage.keep_counts_of(snapshot.functions, (device.gpu for device in devices.values()))
-        if offers != earlier.offers or explained != earlier.notices:
-            resources: defaultdict[str, dict[str, Offer]] = defaultdict(dict)
-            for offer in offers.values():
-                resources[offer.resource][offer.listed_id] = offer
-            self.inventory = Inventory(offers, dict(resources), explained)
+        self._put_together(touched)
         return self.inventory
 
-    def _offers(self, present: Mapping[str, Device], assessment: Assessment, now: float) -> dict[str, Offer]:
-        devices, earlier = self._roster.devices, self.inventory.offers
-        busy_groups = self._busy_groups(present)
-        occupied = self._occupied(present, now)
-        suspects = assessment.suspects(present) | self.held.keys() | self._roster.lost | occupied.keys()
-        offers, settling = {}, {}
-        for device_id, slot in self._naming.slots(devices, self.held).items():
-            device, was = devices[device_id], earlier.get(device_id)
-            if (
-                was is not None
-                and not (was.findings or was.holder or device_id in suspects or device.group in busy_groups)
-                and was.device == device
-                and was.resource == slot[0]
-            ):
-                offers[device_id] = was  # as for nearly every device, in nearly every pass
-                continue
-            found = assessment.of_present(device) if device_id in present else assessment.of_lost(device)
-            if device.group in busy_groups and device_id in present and device_id not in self.held:
-                holder, whole_group = busy_groups[device.group]
-                if whole_group or not device.is_companion:
-                    found.append(checks.group_in_use(device, holder))
-            if device_id in occupied and not any(one.reason == reasons.GROUP_IN_USE for one in found):
-                found += assessment.configured([occupied[device_id]])
-            offer = self._offer(device, slot, found, was)
-            if offer is not was and self._must_settle(offer, was):
-                until = self._settling.get(device_id, now + _SETTLE)
-                if now < until:
-                    settling[device_id] = until
-                    continue
-            offers[device_id] = offer
-        self._settling = settling
-        return offers
-
-    def _occupied(self, present: Mapping[str, Device], now: float) -> dict[str, Finding]:
-        """For each free device whose group is open."""
-        snapshot, idle = self.snapshot, self.state.boot.idle_counts
-        groups: dict[str, tuple[str, list[Device]]] = {}
-        for device in present.values():
-            if device.group and (device.id in snapshot.uses or device.group in snapshot.openers):
-                function, opener = snapshot.functions.get(device.id), snapshot.openers.get(device.group)
-                if evidence := occupancy.evidence_of_use(function, snapshot.uses, opener, idle):
-                    groups.setdefault(device.group, (evidence, []))[1].append(device)
-        found, earlier, self._left_open = {}, self._left_open, {}
-        for group, (evidence, members) in groups.items():
-            free = [device for device in members if not self.may_be_held(device.id)]
-            holder = next((device.id for device in members if device not in free), None)
-            if holder:
-                self._left_open[group] = holder, None
-            elif group in earlier:
-                # Only a scan from after the pod's end shows that its VM has outlived it.
-                since = earlier[group][1] or now
-                if self._seen_at < since + _SETTLE:
-                    holder = earlier[group][0]
-                    self._left_open[group] = holder, since
-            for device in free:
-                if holder is None:
-                    found[device.id] = occupancy.open_elsewhere(device.id, group, evidence)
-                elif device.id != holder:
-                    found[device.id] = checks.group_in_use(device, holder)
-        return found
-
-    def _must_settle(self, offer: Offer, was: Offer | None) -> bool:
-        if self._first or offer.holder:
-            return False
-        if was:
-            return was.resource != offer.resource
-        return not offer.healthy or offer.device.id in self._settling
-
-    def _busy_groups(self, present: Mapping[str, Device]) -> dict[str | None, tuple[str, bool]]:
-        """By group: the GPU that a pod holds, and whether it was given out as the whole group."""
-        busy: dict[str | None, tuple[str, bool]] = {}
-        for device_id, claims in self.held.items():
-            device = present.get(device_id)
-            if device and device.group and device.kind is not Kind.MDEV and not device.is_companion:
-                busy[device.group] = device_id, is_group_number(claims[0].device_id)
-        return busy
-
-    def _offer(self, device: Device, slot: Slot, found: list[Finding], was: Offer | None) -> Offer:
-        claims = self.held.get(device.id)
-        deferred = False
-        if claims or self.claims.unknowable(slot):
-            # The kubelet would count a withdrawn device twice, and refuse its pod at the next restart.
-            softened = [_deferred(one) for one in found]
-            deferred, found = softened != found, softened
-        found.sort(key=lambda one: one.severity is not Severity.UNHEALTHY)
-        healthy = not found or found[0].severity is not Severity.UNHEALTHY
-        offer = Offer(
-            device,
-            *slot,
-            healthy=healthy,
-            findings=tuple(found),
-            since=was.since if was and was.healthy == healthy else time.time(),
-            holder=_holder(claims[0]) if claims else None,
-            kept_name=bool(claims) and not self._naming.is_todays(device, slot),
-            withdraw_when_free=deferred,
+    def _resolve(self) -> Resolution:
+        devices, earlier, now = self.node.devices, self._rostered, self._clock()
+        for address in devices.keys() | earlier.keys():
+            if (after := devices.get(address, {})) is not (before := earlier.get(address, {})):
+                self._roster.replace(before, after, self.inventory.offers.__contains__, now)
+        self._rostered = devices
+        return self._resolver.work_out(
+            self.claims.current(), self._roster.devices, self.snapshot, self.node.pools.names()
         )
-        return was if was and offer == was else offer
+
+    def _holders(self, resolution: Resolution) -> Holders:
+        firsts = {device_id: claims[0] for device_id, claims in resolution.held.items()}
+        listed = self.inventory.resources
+        free = (listed.get(name, {}).get(listed_id) for name, listed_id in self.claims.shown_free)
+        return Holders(
+            {device_id: _holder(claim) for device_id, claim in firsts.items()},
+            frozenset(device_id for device_id, claim in firsts.items() if is_group_number(claim.device_id)),
+            self.claims.sourceless,
+            frozenset(offer.device.id for offer in free if offer),
+        )
+
+    def _bases(self) -> dict[str, Basis]:
+        if self._naming.pools is not self.node.pools:
+            self._naming = Naming(self.node.pools)
+        lost: defaultdict[str, dict[str, Device]] = defaultdict(dict)
+        claims: defaultdict[str, dict[str, list[Claim]]] = defaultdict(dict)
+        devices = self._roster.devices
+        for device_id in self._roster.lost:
+            lost[_card_of(devices[device_id])][device_id] = devices[device_id]
+        for device_id, claimed in self.held.items():
+            claims[_card_of(devices[device_id])][device_id] = claimed
+        return {
+            address: Basis(self.cards.get(address), lost.get(address, {}), claims.get(address, {}), self._naming)
+            for address in sorted(self.cards.keys() | lost.keys())
+        }
+
+    def _put_together(self, touched: set[str]) -> None:
+        """The resources that no card's change has touched stay the same objects."""
+        earlier, listings = self.inventory, self._listings.values()
+        explained = (*notices.about_node(self.snapshot), *(notice for one in listings for notice in one.notices))
+        if not touched and explained == earlier.notices:
+            return
+        resources, offers = dict(earlier.resources), dict[str, Offer]()
+        for name in touched:
+            parts = (one.by_resource[name].items() for one in listings if name in one.by_resource)
+            resources[name] = dict(sorted(chain.from_iterable(parts), key=itemgetter(0)))
+        for listing in listings:
+            offers.update(listing.offers)
+        self.inventory = Inventory(offers, {name: listed for name, listed in resources.items() if listed}, explained)
+
+    # The rest is the node's, under the names that it has here.
+
+    @property
+    def config(self) -> Config:
+        return self.node.config
+
+    @config.setter
+    def config(self, config: Config) -> None:
+        self.node.advance(Configured(config))
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.node.snapshot
+
+    @snapshot.setter
+    def snapshot(self, snapshot: Snapshot) -> None:
+        self.see(snapshot)
+
+    def see(self, snapshot: Snapshot) -> None:
+        self.advance(Scanned(snapshot, dict.fromkeys(snapshot.by_card(), self._clock())))
+
+    def take_reading(self, reading: Reading) -> None:
+        self.advance(Polled(reading))
+
+    def gpus_for_nvml(self) -> tuple[str, ...]:
+        return self.node.gpus_for_nvml()
+
+    def excludes(self, function: Function) -> bool:
+        return self.node.excludes(function)
 
 
-def _deferred(found: Finding) -> Finding:
-    if REASONS[found.reason].nature is Nature.PRECAUTION and found.severity is Severity.UNHEALTHY:
-        return replace(found, severity=Severity.WARNING, message=f"{found.message} (withdrawn once it is free)")
-    return found
+def _card_of(device: Device) -> str:
+    """A held mdev that this run has never seen has only its UUID to go by."""
+    return first_function(device.gpu) if is_address(device.gpu) else device.gpu
 
 
 def _holder(claim: Claim) -> Holder:

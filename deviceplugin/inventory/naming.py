@@ -1,6 +1,7 @@
 """The resource and ID that each device is listed under."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from deviceplugin.discovery.names import with_suffix
 from deviceplugin.discovery.pools import Pools
@@ -8,51 +9,62 @@ from deviceplugin.kubelet.claims import Claim, Slot
 from deviceplugin.model import Device, Kind
 
 
+class Wish(NamedTuple):
+    """The slots that some devices would take if they were alone on the node."""
+
+    slots: Mapping[str, Slot]
+    names: Set[tuple[str, bool]]  # each with whether it is wanted for mdevs
+    held_names: Mapping[str, bool]  # the same, of the held devices
+
+
 class Naming:
+    """KubeVirt reads PCI devices and mdevs from different variables, so one name cannot have both."""
+
     def __init__(self, pools: Pools) -> None:
         self.pools = pools
-        self._cache: dict[str, tuple[Device, Slot | None]] = {}
         self._is_mdev: dict[str, bool] = {}
-        self._inputs: tuple[Mapping[str, Device], Mapping[str, Slot]] = ({}, {})
-        self._slots: dict[str, Slot] = {}
 
     def todays_slot(self, device: Device) -> Slot | None:
-        cached = self._cache.get(device.id)
-        if cached is None or cached[0] is not device:
-            resource = self.pools.resource_of(device)
-            cached = self._cache[device.id] = device, ((resource, device.id) if resource else None)
-        return cached[1]
+        resource = self.pools.resource_of(device)
+        return (resource, device.id) if resource else None
 
     def is_todays(self, device: Device, slot: Slot) -> bool:
         today = self.todays_slot(device)
         return today is not None and (slot == today or slot == (_set_apart(today[0], device), device.id))
 
     def slots(self, devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]]) -> dict[str, Slot]:
-        """A held device keeps the slot it was given out under. Under another it would look free."""
-        kept = {device_id: claims[0][:2] for device_id, claims in held.items()}
-        if (devices, kept) != self._inputs:
-            for device_id in self._cache.keys() - devices.keys():
-                del self._cache[device_id]
-            slots = {key: slot for key in sorted(devices) if (slot := self.todays_slot(devices[key]))} | kept
-            self._keep_kinds_apart(slots, devices, held)
-            self._inputs, self._slots = (dict(devices), kept), slots
-        return dict(self._slots)
+        wish = self.wish(devices, held)
+        return grant(wish, devices, held, self.settle_contests([wish]))
 
-    def _keep_kinds_apart(
-        self, slots: dict[str, Slot], devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]]
-    ) -> None:
-        """KubeVirt reads PCI devices and mdevs from different variables, so one name cannot have both."""
-        mdev = Kind.MDEV
-        uses = {(slot[0], devices[device_id].kind is mdev) for device_id, slot in slots.items()}
-        owners = dict(uses)
-        for name in {name for name, is_mdev in uses if (name, not is_mdev) in uses}:
-            members = [device_id for device_id, slot in slots.items() if slot[0] == name]
-            pinned = [devices[device_id].kind is mdev for device_id in members if device_id in held]
-            owners[name] = pinned[0] if pinned else self._is_mdev.get(name, True)
-            for device_id in members:
-                if (devices[device_id].kind is mdev) != owners[name] and device_id not in held:
-                    slots[device_id] = _set_apart(name, devices[device_id]), device_id
-        self._is_mdev = owners
+    def wish(self, devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]]) -> Wish:
+        """A held device keeps the slot it was given out under. Under another it would look free."""
+        wanted = {key: held[key][0][:2] if key in held else self.todays_slot(devices[key]) for key in sorted(devices)}
+        slots = {key: slot for key, slot in wanted.items() if slot}
+        kinds = {key: (slot[0], devices[key].kind is Kind.MDEV) for key, slot in slots.items()}
+        return Wish(slots, set(kinds.values()), dict(kinds[key] for key in reversed(kinds) if key in held))
+
+    def settle_contests(self, wishes: Iterable[Wish]) -> Mapping[str, bool]:
+        """For each name that both kinds want: whether mdevs get it. A held device decides, or else who had it."""
+        names: set[tuple[str, bool]] = set()
+        held_names: dict[str, bool] = {}
+        for wish in wishes:
+            names |= wish.names
+            held_names = {**wish.held_names, **held_names} if wish.held_names else held_names
+        contested = {name for name, is_mdev in names if (name, not is_mdev) in names}
+        winners = {name: held_names.get(name, self._is_mdev.get(name, True)) for name in contested}
+        self._is_mdev = dict(names) | winners
+        return winners
+
+
+def grant(
+    wish: Wish, devices: Mapping[str, Device], held: Mapping[str, Sequence[Claim]], winners: Mapping[str, bool]
+) -> dict[str, Slot]:
+    """The free devices of the kind that lost a name get it with a suffix."""
+    slots = dict(wish.slots)
+    for key, (name, _) in wish.slots.items():
+        if name in winners and winners[name] != (devices[key].kind is Kind.MDEV) and key not in held:
+            slots[key] = _set_apart(name, devices[key]), key
+    return slots
 
 
 def _set_apart(resource: str, device: Device) -> str:

@@ -1,6 +1,6 @@
 """Accounts for everything of NVIDIA's that is seen but not listed."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
 from deviceplugin import reasons
 from deviceplugin.discovery import notices
@@ -15,6 +15,16 @@ def not_offered(
     snapshot: Snapshot, present: Mapping[str, Device], listed: Set[str], pools: Pools, assessment: Assessment
 ) -> Iterator[Finding]:
     yield from notices.about_node(snapshot)
+    yield from explain(snapshot, present, listed, pools, assessment.of_gpu)
+
+
+def explain(
+    snapshot: Snapshot,
+    present: Mapping[str, Device],
+    listed: Set[str],
+    pools: Pools,
+    findings_of: Callable[[str], Iterable[Finding]],
+) -> Iterator[Finding]:
     for device_id in sorted(present.keys() - listed):
         device = present[device_id]
         if pools.excludes(device):
@@ -37,7 +47,7 @@ def not_offered(
             yield _excluded(address)
         else:
             yield notices.about_idle_gpu(gpu, snapshot)
-            yield from assessment.of_gpu(address)
+            yield from findings_of(address)
 
 
 def _excluded(device_id: str) -> Finding:

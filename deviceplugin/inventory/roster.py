@@ -7,6 +7,8 @@ from deviceplugin.model import Device
 
 
 class Roster:
+    """A lost device stays listed for a while, so that allocatable falls before capacity does."""
+
     def __init__(self) -> None:
         self._present: Mapping[str, Device] = {}
         self._lost_at: dict[str, float] = {}
@@ -17,17 +19,23 @@ class Roster:
         return self._lost_at.keys()
 
     def follow(self, present: Mapping[str, Device], was_listed: Callable[[str], bool], now: float) -> None:
-        if present is self._present:
-            return
-        for device_id in self._present.keys() - present.keys():
+        self.replace(self._present, present, was_listed, now)
+        self._present = present
+
+    def replace(
+        self, before: Mapping[str, Device], after: Mapping[str, Device], was_listed: Callable[[str], bool], now: float
+    ) -> None:
+        """Takes the change to some of the devices, such as one card's."""
+        for device_id in before.keys() - after.keys():
+            if self.devices.get(device_id) != before[device_id]:
+                continue  # another card has a vGPU with this UUID by now
             if was_listed(device_id):
                 self._lost_at[device_id] = now
             else:
                 del self.devices[device_id]
-        for device_id in self._lost_at.keys() & present.keys():
+        for device_id in self._lost_at.keys() & after.keys():
             del self._lost_at[device_id]
-        self.devices.update(present)
-        self._present = present
+        self.devices.update(after)
 
     def add_unseen(self, held: Iterable[str]) -> None:
         for device_id in held:

@@ -6,6 +6,7 @@ plugin, under another name, or with an IOMMU group number for an ID.
 
 import re
 from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
 
 from deviceplugin.addresses import is_address
 from deviceplugin.config.values import DOMAIN
@@ -15,7 +16,7 @@ from deviceplugin.model import COMPANION_CLASSES, Device, Kind
 from deviceplugin.state.format import HeldAs
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_CERTAINTY = {"pod-resources": 0, "allocate": 1, "checkpoint": 2}
+_CERTAINTY = {"pod-resources": 0, "allocate": 1, "checkpoint": 2, "saved": 3}
 
 
 def is_group_number(listed_id: str) -> bool:
@@ -39,7 +40,23 @@ def _model(device: Device) -> str:
     return f"{device.kind} {device.pci_id} {device.vgpu_type_id or ''}" if device.pci_id else ""
 
 
+class Resolution(NamedTuple):
+    """What the claims mean, before anything is done about it."""
+
+    held: dict[str, list[Claim]]  # the claims on each device, the most certain first
+    held_as: dict[str, HeldAs]
+    void: list[Slot]
+
+
+def slot_of(key: str) -> Slot:
+    """From a key of `held_as`."""
+    resource, _, device_id = key.partition(" ")
+    return resource, device_id
+
+
 class Resolver:
+    """Owns `held_as` in the saved state, which keeps a claim on its device through a renumbering or a restart."""
+
     def __init__(self, held_as: dict[str, HeldAs], release: Callable[[list[Slot]], None]) -> None:
         self._held_as = held_as
         self._release = release
@@ -51,7 +68,25 @@ class Resolver:
         snapshot: Snapshot,
         pools: Container[str],
     ) -> dict[str, list[Claim]]:
-        """The claims on each device, the most certain first."""
+        resolution = self.work_out(claims, devices, snapshot, pools)
+        self.adopt(resolution)
+        return resolution.held
+
+    def adopt(self, resolution: Resolution) -> None:
+        if resolution.void:
+            self._release(resolution.void)
+        self._held_as.clear()
+        self._held_as.update(resolution.held_as)
+
+    def work_out(
+        self,
+        claims: Mapping[Slot, Claim],
+        devices: Mapping[str, Device],
+        snapshot: Snapshot,
+        pools: Container[str],
+    ) -> Resolution:
+        """Changes nothing."""
+        void = []
         held: dict[str, list[Claim]] = {}
         still: dict[str, HeldAs] = {}
         for slot, claim in claims.items():
@@ -63,16 +98,14 @@ class Resolver:
             model = _model(devices[device_id]) if device_id in devices else ""
             if was and was.model and model and model != was.model:
                 # It became another model or vGPU type, which cannot happen under a running VM.
-                self._release([slot])
+                void.append(slot)
                 continue
             still[key] = was if was and (was.model or not model) else HeldAs(device_id, model)
             held.setdefault(device_id, []).append(claim)
-        self._held_as.clear()
-        self._held_as.update(still)
         for rivals in held.values():
             if len(rivals) > 1:
                 rivals.sort(key=lambda claim: _CERTAINTY[claim.source])
-        return held
+        return Resolution(held, still, void)
 
     def _identify(
         self,

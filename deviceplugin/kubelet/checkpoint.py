@@ -21,6 +21,8 @@ class CheckpointError(Exception):
 
 
 class Entry(NamedTuple):
+    """One device that the kubelet gave to one container."""
+
     pod_uid: str
     container: str
     resource: str

@@ -1,7 +1,7 @@
 """Who holds what, from the checkpoint, pod-resources and our own Allocate calls."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,14 +19,18 @@ ADMISSION_TAKES = 2.0
 
 
 class Claim(NamedTuple):
+    """A reason to think that a pod holds a device, from the most certain source that has one."""
+
     resource: str
     device_id: str
-    source: Literal["pod-resources", "checkpoint", "allocate"]
+    source: Literal["pod-resources", "checkpoint", "allocate", "saved"]
     entry: Entry | None = None
     pod: Pod | None = None
 
 
 class Allocation(NamedTuple):
+    """An Allocate that this process answered."""
+
     at: float
     recorded: bool = False  # the checkpoint has it
 
@@ -44,13 +48,14 @@ class Claims:
         self._listed: dict[Slot, Pod] = {}
         self._current: dict[Slot, Claim] | None = None
         self._shown_free: set[Slot] = set()
-        self._listed_is_whole = False
+        self._listed_is_whole = self._looked = False
+        self._saved: frozenset[Slot] = frozenset()
         self.allocations: dict[Slot, Allocation] = {}  # oldest first
         self.checkpoint_problem: str | None = None
 
     def current(self) -> Mapping[Slot, Claim]:
         if self._current is None:
-            slots = {*self._by_slot, *self._listed, *self.allocations}
+            slots = {*self._by_slot, *self._listed, *self.allocations, *self._saved}
             self._current = {slot: claim for slot in sorted(slots) if (claim := self.of(slot))}
         return self._current
 
@@ -61,15 +66,37 @@ class Claims:
         if entry:
             return Claim(*slot, "checkpoint", entry)
         allocation = self.allocations.get(slot)
-        return Claim(*slot, "allocate") if allocation and not allocation.recorded else None
+        if allocation and not allocation.recorded:
+            return Claim(*slot, "allocate")
+        return Claim(*slot, "saved") if slot in self._saved and self.unknowable(slot) else None
+
+    @property
+    def sourceless(self) -> bool:
+        """Neither the checkpoint nor a whole list of pods can be had."""
+        return self.checkpoint_problem is not None and not self._listed_is_whole
+
+    @property
+    def has_source(self) -> bool:
+        """As `not sourceless`, but false too until the checkpoint has been looked at."""
+        return self._looked and not self.sourceless
+
+    @property
+    def shown_free(self) -> Set[Slot]:
+        """Since the sources failed, by an Allocate or by the operator."""
+        return self._shown_free
 
     def unknowable(self, slot: Slot) -> bool:
         """With no source to go by, any device may be held."""
-        return self.checkpoint_problem is not None and not self._listed_is_whole and slot not in self._shown_free
+        return self.sourceless and slot not in self._shown_free
+
+    def remember(self, slots: Iterable[Slot]) -> None:
+        """What was last known to be held. It stands in for the sources while none can be read."""
+        if (saved := frozenset(slots)) != self._saved:
+            self._saved, self._current = saved, None
 
     def refresh(self) -> bool:
         """Reads the checkpoint if it changed. Returns whether the claims may have."""
-        now, changed = self._clock(), self._read_checkpoint()
+        now, changed, self._looked = self._clock(), self._read_checkpoint(), True
         oldest = next(iter(self.allocations.values()), None)
         if not changed and (oldest is None or now - oldest.at <= _ALLOCATION_LASTS):
             return False
@@ -140,7 +167,7 @@ class Claims:
 
     def _read_checkpoint(self) -> bool:
         file = files.identity(self._path)
-        if file == self._file and not self.checkpoint_problem:
+        if file and file == self._file and not self.checkpoint_problem:
             return False
         self._file, earlier_problem = file, self.checkpoint_problem
         try:

@@ -4,18 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 KUBELET_SOCKET = "kubelet.sock"
+OTHER_PLUGIN = "other-plugin"  # the code of an endpoint's problem
 
 # By ID: whether the device is healthy, and its NUMA node.
 Listing = Mapping[str, tuple[bool, int | None]]
 
 
 class Grant(NamedTuple):
+    """What one container gets."""
+
     variables: Mapping[str, str]
     device_nodes: Sequence[str]
 
 
 class Refused(Exception):
-    pass
+    """Its message reaches the pod's events."""
 
 
 class UnknownDevice(Refused):
@@ -23,6 +26,8 @@ class UnknownDevice(Refused):
 
 
 class Allocator(Protocol):
+    """Answers the kubelet's two questions, without waiting for anything."""
+
     def allocate(self, resource: str, containers: Sequence[Sequence[str]]) -> list[Grant]: ...
 
     def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]: ...

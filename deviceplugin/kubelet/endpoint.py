@@ -13,10 +13,12 @@ from deviceplugin import files
 from deviceplugin.kubelet import sockets
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.api import deviceplugin_pb2_grpc as rpc
-from deviceplugin.kubelet.contract import KUBELET_SOCKET, Allocator, Listing, Meter
+from deviceplugin.kubelet.contract import KUBELET_SOCKET, OTHER_PLUGIN, Allocator, Listing, Meter
 from deviceplugin.kubelet.feed import Feed
 from deviceplugin.kubelet.servicer import OPTIONS, Servicer
 from deviceplugin.logs import fields
+from deviceplugin.tasks import Supervisor
+from deviceplugin.text import Coded
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +33,17 @@ _SERVER_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0)]
 
 
 class Endpoint:
-    def __init__(self, resource: str, listing: Listing, plugin_dir: Path, allocator: Allocator, meter: Meter) -> None:
+    """One resource's gRPC server, and its registration."""
+
+    def __init__(
+        self,
+        resource: str,
+        listing: Listing,
+        plugin_dir: Path,
+        allocator: Allocator,
+        meter: Meter,
+        supervisor: Supervisor | None = None,
+    ) -> None:
         self.resource = resource
         self.feed = Feed(listing)
         self.other_names: Set[str] = frozenset()  # what another plugin would call these devices
@@ -41,7 +53,7 @@ class Endpoint:
         self._allocator = allocator
         self._meter = meter
         self._prompted = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self._task = (supervisor or Supervisor()).start(f"endpoint {resource}", self._run)
 
     def prompt(self) -> None:
         self._prompted.set()
@@ -54,9 +66,10 @@ class Endpoint:
     async def _run(self) -> None:
         failures = 0
         while True:
-            await self._wait_for_turn()
             kubelet, started = files.identity(self._kubelet), time.monotonic()
             try:
+                await self._wait_for_turn()
+                kubelet, started = files.identity(self._kubelet), time.monotonic()
                 self._report(await self._serve(kubelet))
             except grpc.aio.AioRpcError as error:
                 self._report(f"the kubelet did not take the registration: {error.code().name}", error.details())
@@ -77,7 +90,8 @@ class Endpoint:
     async def _wait_for_turn(self) -> None:
         while True:
             if rival := self._rival():
-                self._report(f"waiting: another plugin serves these devices on {rival}; remove it from this node")
+                message = f"waiting: another plugin serves these devices on {rival}; remove it from this node"
+                self._report(Coded(OTHER_PLUGIN, message))
             elif not files.accepts_connections(self._kubelet):
                 self._report(f"waiting for the kubelet at {self._kubelet}")
             else:
@@ -135,7 +149,8 @@ class Endpoint:
             elif rival := self._rival():
                 # Leaving now would make an older kubelet disconnect the newcomer as well.
                 contested = True
-                self._report(f"another plugin also serves these devices, on {rival}; remove one of the two")
+                message = f"another plugin also serves these devices, on {rival}; remove one of the two"
+                self._report(Coded(OTHER_PLUGIN, message))
             elif contested:
                 return "the other plugin left; registering again"
             elif not counted:

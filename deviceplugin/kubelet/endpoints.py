@@ -5,15 +5,24 @@ import time
 from collections.abc import Mapping, Set
 from pathlib import Path
 
+import grpc
+
 from deviceplugin.kubelet.contract import Allocator, Listing, Meter
 from deviceplugin.kubelet.endpoint import Endpoint
+from deviceplugin.tasks import Supervisor
 
 # Time for the empty list to arrive. A stream that just ended would leave its capacity for five minutes.
 _RETIRE_AFTER = 5.0
 
 
 class Endpoints:
-    def __init__(self, plugin_dir: Path, allocator: Allocator, meter: Meter) -> None:
+    """Everything that the kubelet is served."""
+
+    def __init__(
+        self, plugin_dir: Path, allocator: Allocator, meter: Meter, supervisor: Supervisor | None = None
+    ) -> None:
+        self._supervisor = supervisor
+        self._never_used: grpc.aio.Channel | None = None
         self._plugin_dir = plugin_dir
         self._allocator = allocator
         self._meter = meter
@@ -21,10 +30,14 @@ class Endpoints:
         self._empty_since: dict[str, float] = {}
 
     def publish(self, listings: Mapping[str, Listing], other_names: Mapping[str, Set[str]]) -> None:
+        # gRPC stops with its last channel or server, and aborts the process if it cannot get threads or
+        # descriptors to start again. This channel keeps it started, and never connects.
+        self._never_used = self._never_used or grpc.aio.insecure_channel("unix:/dev/null")
         for resource, listing in listings.items():
             self._empty_since.pop(resource, None)
             if resource not in self._endpoints:
-                self._endpoints[resource] = Endpoint(resource, listing, self._plugin_dir, self._allocator, self._meter)
+                shared = self._plugin_dir, self._allocator, self._meter, self._supervisor
+                self._endpoints[resource] = Endpoint(resource, listing, *shared)
             self._endpoints[resource].other_names = other_names[resource]
             self._endpoints[resource].feed.update(listing)
         for resource in self._endpoints.keys() - listings.keys():

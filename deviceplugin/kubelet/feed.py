@@ -14,6 +14,8 @@ _MAX_GAP = 1.0
 
 
 class Feed:
+    """Any number of streams can read it, and a slow one skips to the newest list."""
+
     def __init__(self, listing: Listing) -> None:
         self._wanted = self._sent = listing
         self._encoded: dict[str, bytes] = {}
@@ -24,7 +26,7 @@ class Feed:
         self._not_before = 0.0
 
     def update(self, listing: Listing) -> None:
-        if listing == self._wanted:
+        if listing is self._wanted or listing == self._wanted:
             return
         self._wanted = listing
         if any(state[0] and listing.get(device_id) != state for device_id, state in self._sent.items()):

@@ -14,6 +14,8 @@ _RETRY = 0.1
 
 
 class NodeLock:
+    """Held for the life of the process."""
+
     def __init__(self, plugin_dir: Path) -> None:
         self._plugin_dir = plugin_dir
         self._descriptor: int | None = None

@@ -16,6 +16,8 @@ _MAX_ANSWER = 16 << 20
 
 
 class PodResources:
+    """Tells the claims each answer, and whether it can be trusted to be whole."""
+
     def __init__(self, socket: Path, own_pod: str | None, claims: Claims) -> None:
         self._socket = socket
         self._own_pod = own_pod
@@ -49,7 +51,8 @@ class PodResources:
             await self._disconnect()
             return self._claims.take_answer(None, False, asked, known)
         # A kubelet that has just started, or cannot reach the API server, lists too few pods.
-        age = max(time.time() - socket[1] / 1e9, asked - self._first_seen)
+        # The socket's own age would depend on the wall clock, which NTP steps at just such a time.
+        age = asked - self._first_seen
         lists_us = self._own_pod is None or any(pod.name == self._own_pod for pod in pods)
         whole = age >= warm_up and lists_us
         self.throttled = False

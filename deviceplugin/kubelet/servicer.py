@@ -25,6 +25,8 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Servicer(DevicePluginServicer):
+    """Serves one registration, and knows whether the kubelet is watching it."""
+
     def __init__(
         self, resource: str, feed: Feed, allocator: Allocator, meter: Meter, on_stream: Callable[[], None]
     ) -> None:

@@ -1,12 +1,13 @@
 """Socket names in the plugin directory: ours, and those of the plugins that we replace."""
 
+import contextlib
 import hashlib
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from deviceplugin.files import accepts_connections, remove
+from deviceplugin.files import accepts_connections, exists, remove
 
 _OURS = re.compile(r"gpudp-[0-9a-f]{8}-[0-9a-f]{8}\.sock")
 
@@ -22,8 +23,9 @@ def is_ours(name: str) -> bool:
 
 def remove_stale(plugin_dir: Path) -> None:
     for path in plugin_dir.glob("gpudp-*.sock"):
-        if is_ours(path.name) and path.is_socket() and not accepts_connections(path):
-            remove(path)
+        with contextlib.suppress(OSError):  # in doubt it stays
+            if is_ours(path.name) and path.is_socket() and not accepts_connections(path):
+                remove(path)
 
 
 def rival_names(resource: str) -> tuple[str, str]:
@@ -34,6 +36,6 @@ def rival_names(resource: str) -> tuple[str, str]:
 def live_rival(plugin_dir: Path, resources: Iterable[str]) -> str | None:
     for resource in resources:
         for name in rival_names(resource):
-            if os.access(f"{plugin_dir}/{name}", os.F_OK) and accepts_connections(plugin_dir / name):
+            if exists(f"{plugin_dir}/{name}") and accepts_connections(plugin_dir / name):
                 return name
     return None

@@ -63,6 +63,8 @@ def ask(state_dir: Path, request: Request) -> Reply:
 
 
 class AdminServer:
+    """Listens in the state directory, again whenever its socket has gone."""
+
     def __init__(self, state_dir: Path, handle: Callable[[Request], Awaitable[Reply]]) -> None:
         self._path = state_dir / SOCKET_NAME
         self._handle = handle

@@ -10,6 +10,7 @@ from deviceplugin.model import Coverage, Inventory, Offer
 from deviceplugin.report import announcements
 from deviceplugin.report.announcements import Condition, Topic
 from deviceplugin.report.changes import Transition
+from deviceplugin.tasks import Supervisor, on_own_thread
 from deviceplugin.text import cause
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ _SECONDS_PER_EVENT = 10.0
 
 
 class ClusterReporter:
-    def __init__(self, node: str) -> None:
+    """Tells the cluster of each change, in order, as fast as the API server allows."""
+
+    def __init__(self, node: str, supervisor: Supervisor | None = None) -> None:
         self._node = node
         self._lock = threading.Lock()
         self._prompted = threading.Event()
@@ -38,7 +41,10 @@ class ClusterReporter:
         self._heartbeat_at = 0.0
         self._tokens, self._refilled_at = float(_BURST), time.monotonic()
         self.coverage = Coverage("kubernetes-api", "idle", "nothing sent yet")
-        threading.Thread(target=self._run, name="cluster", daemon=True).start()
+        if supervisor:
+            supervisor.start("kubernetes-api", lambda: on_own_thread("cluster", self._run))
+        else:
+            threading.Thread(target=self._run, name="cluster", daemon=True).start()
 
     def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
         with self._lock:
@@ -63,8 +69,11 @@ class ClusterReporter:
                 failures, self.coverage = 0, Coverage("kubernetes-api", "working")
             except Exception as error:
                 failures += 1
-                detail = f"cannot report to the API server ({cause(error)[:300]}); events and the condition wait"
-                self.coverage = Coverage("kubernetes-api", "reduced", detail)
+                self._report_down(error)
+
+    def _report_down(self, error: Exception) -> None:
+        detail = f"cannot report to the API server ({cause(error)[:300]}); events and the condition wait"
+        self.coverage = Coverage("kubernetes-api", "reduced", detail)
 
     def _report(self) -> None:
         from deviceplugin.report.kube_client import KubeClient  # slow, so not on the way to the first list
@@ -72,6 +81,9 @@ class ClusterReporter:
         client = self._client = self._client or KubeClient(self._node)
         try:
             self._send_condition(client)
+        except Exception as error:
+            self._report_down(error)  # now, because the events may take as long again
+            raise
         finally:
             self._send_events(client)  # a role may allow one and not the other
 
@@ -94,13 +106,25 @@ class ClusterReporter:
         while self._waiting and self._tokens >= 1:
             with self._lock:
                 topic = next(iter(self._waiting))
-                offers = self._waiting.pop(topic)
+                offers = self._still_news(topic, self._waiting.pop(topic))
+            if not offers:
+                continue
             try:
                 client.send_event(announcements.event(topic, offers.values()))
             except Rejected as error:
                 _log.warning("the API server refused an event for pod %s: %s", topic.pod, error)
             except Exception:
                 with self._lock:
-                    self._waiting = {topic: offers, **self._waiting}
+                    if topic in self._waiting:  # it has happened again, and keeps that later place
+                        self._waiting[topic] = offers | self._waiting[topic]
+                    else:
+                        self._waiting = {topic: offers, **self._waiting}
                 raise
             self._tokens -= 1
+
+    def _still_news(self, topic: Topic, offers: dict[str, Offer]) -> dict[str, Offer]:
+        """A failure is worth telling late. "Healthy again" is not, of a device that has failed since."""
+        if not (topic.healthy and self._inventory):
+            return offers
+        now = self._inventory.offers
+        return {device_id: offer for device_id, offer in offers.items() if now.get(device_id, offer).healthy}

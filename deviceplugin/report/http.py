@@ -1,13 +1,23 @@
-"""Probes and metrics over HTTP. It runs on the daemon's loop, so a stuck loop fails the probes."""
+"""Probes and metrics, on the standard library's server. Routes run on the daemon's loop, so a stuck loop fails them."""
 
 import asyncio
+import contextlib
+import io
+import logging
+import socket
+import socketserver
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
-from typing import NamedTuple
+from http.server import BaseHTTPRequestHandler
+from typing import Any, NamedTuple
 
 from deviceplugin.model import Coverage
-from deviceplugin.report.streams import MAX_REQUEST, OneShot
+from deviceplugin.report.streams import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
 from deviceplugin.text import cause, printable
+
+_log = logging.getLogger(__name__)
+
+_ACCEPT_AGAIN = 0.2
 
 
 class Response(NamedTuple):
@@ -16,16 +26,134 @@ class Response(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
 
+_Routes = Mapping[str, Callable[[], Awaitable[Response]]]
+
+
 def verdict(problem: str | None) -> Response:
     status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
     return Response(status, f"{printable(problem or 'ok')}\n".encode())
 
 
+class _ShortRequest(io.RawIOBase):
+    """The library alone would buffer 6 MiB of headers for each client."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._left = MAX_REQUEST
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if self._left <= 0:
+            raise ConnectionAbortedError("the request is too long")
+        count = self._connection.recv_into(buffer)
+        self._left -= count
+        return count
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: "_Server"
+    timeout = REQUEST_TIMEOUT
+
+    def handle(self) -> None:
+        self.rfile.close()
+        self.rfile = io.BufferedReader(_ShortRequest(self.connection))
+        with contextlib.suppress(OSError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        self._send(self.server.answer(self.path.partition("?")[0]))
+
+    def do_POST(self) -> None:
+        self._send(Response(HTTPStatus.METHOD_NOT_ALLOWED, b"only GET and HEAD are served\n"))
+
+    do_HEAD = do_GET
+    do_PUT = do_PATCH = do_DELETE = do_OPTIONS = do_POST
+
+    def _send(self, response: Response) -> None:
+        self.connection.settimeout(RESPONSE_TIMEOUT)
+        self.send_response_only(response.status)
+        self.send_header("Content-Type", response.content_type)
+        self.send_header("Content-Length", str(len(response.body)))
+        self.send_header("Allow", "GET, HEAD")
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(response.body)
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        """The library would write to standard error, which can block."""
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    """The loop accepts, and a short-lived thread serves each connection."""
+
+    daemon_threads = allow_reuse_address = True
+    request_queue_size = 128
+    timeout = 0
+
+    def __init__(self, family: socket.AddressFamily, address: Any, routes: _Routes) -> None:
+        self.address_family = family
+        self._routes = routes
+        self._loop = asyncio.get_running_loop()
+        self._open: dict[Any, None] = {}  # oldest first
+        super().__init__(address, _Handler)
+        self.socket.setblocking(False)
+        self._listen()
+
+    def server_bind(self) -> None:
+        if self.address_family is socket.AF_INET6:
+            self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        super().server_bind()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self.socket, self.handle_request)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().get_request()
+        except OSError:
+            # Without a descriptor to spare the socket stays readable, and the loop would spin.
+            self._loop.remove_reader(self.socket)
+            self._loop.call_later(_ACCEPT_AGAIN, self._listen)
+            raise
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._open[request] = None
+        for oldest in list(self._open)[:-MAX_CONNECTIONS]:  # so that idlers cannot lock a probe out
+            self._open.pop(oldest, None)
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        self._open.pop(request, None)
+        super().close_request(request)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        _log.exception("could not serve an HTTP request")
+
+    def answer(self, path: str) -> Response:
+        if path not in self._routes:
+            return Response(HTTPStatus.NOT_FOUND, f"try {', '.join(self._routes)}\n".encode())
+        answer = asyncio.run_coroutine_threadsafe(self._route(path), self._loop)
+        try:
+            return answer.result(RESPONSE_TIMEOUT)
+        except TimeoutError:
+            answer.cancel()
+            return verdict("the daemon's loop does not answer")
+
+    async def _route(self, path: str) -> Response:
+        return await self._routes[path]()
+
+
 class HttpServer:
+    """Serves GET and HEAD on a few fixed paths."""
+
     def __init__(self, address: tuple[str, int], routes: Mapping[str, Callable[[], Awaitable[Response]]]) -> None:
         self._address = address
         self._routes = routes
-        self._server: asyncio.Server | None = None
+        self._server: _Server | None = None
         self.coverage = Coverage("http", "idle")
 
     async def maintain(self) -> None:
@@ -34,24 +162,10 @@ class HttpServer:
             return
         host, port = self._address
         try:
-            handler = OneShot(b"\r\n\r\n", self._respond)
-            self._server = await asyncio.start_server(handler, host or None, port, limit=MAX_REQUEST)
+            everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+            found = await asyncio.get_running_loop().getaddrinfo(host or everywhere, port, type=socket.SOCK_STREAM)
+            family, *_, address = min(found)  # IPv4, for a name that has both
+            self._server = _Server(family, address, self._routes)
             self.coverage = Coverage("http", "working")
         except OSError as error:
             self.coverage = Coverage("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")
-
-    async def _respond(self, request: bytes) -> bytes:
-        method, _, rest = request.decode("latin-1").partition(" ")
-        route = self._routes.get(rest.partition(" ")[0].partition("?")[0])
-        if method not in ("GET", "HEAD"):
-            response = Response(HTTPStatus.METHOD_NOT_ALLOWED, b"only GET and HEAD are served\n")
-        elif route is None:
-            response = Response(HTTPStatus.NOT_FOUND, f"try {', '.join(self._routes)}\n".encode())
-        else:
-            response = await route()
-        head = (
-            f"HTTP/1.1 {response.status.value} {response.status.phrase}\r\n"
-            f"Content-Type: {response.content_type}\r\nContent-Length: {len(response.body)}\r\n"
-            "Allow: GET, HEAD\r\nConnection: close\r\n\r\n"
-        )
-        return head.encode() + (b"" if method == "HEAD" else response.body)

@@ -1,8 +1,12 @@
 """The writes to the Kubernetes API. They block, so they are called from the reporter's thread."""
 
+import contextlib
+import socket
 import ssl
+import threading
 import time
 import urllib.request
+from typing import Any
 
 import httpx2
 from lightkube import ApiError, Client, KubeConfig
@@ -14,6 +18,8 @@ from deviceplugin.report.status import timestamp
 
 _COMPONENT = "kubevirt-gpu-plugin"
 _REPEATS_WITHIN = 600.0
+_DEADLINE = 10.0
+_NO_REUSE = httpx2.Limits(max_keepalive_connections=0)  # so that each request has a connection to cut
 
 # The generated models would cost 10 MiB for the sake of two small documents.
 _Event = create_namespaced_resource("", "v1", "Event", "events")
@@ -22,6 +28,38 @@ _Node = create_global_resource("", "v1", "Node", "nodes")
 
 class Rejected(Exception):
     """The API server will never take this event."""
+
+
+class _WithDeadline(httpx2.HTTPTransport):
+    """httpx's timeouts are for each read, so a reply that drips would never end. This cuts the connection."""
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        connections: list[socket.socket] = []
+        overdue = threading.Event()
+
+        def note(event: str, facts: dict[str, Any]) -> None:
+            if event.endswith(".connect_tcp.complete"):  # a copy, because TLS takes the original over
+                connections.append(facts["return_value"].get_extra_info("socket").dup())
+
+        def cut() -> None:
+            overdue.set()
+            for connection in connections:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+        request.extensions["trace"] = note
+        timer = threading.Timer(_DEADLINE, cut)
+        timer.start()
+        try:
+            response = super().handle_request(request)
+            response.read()
+            return response
+        finally:
+            timer.cancel()
+            for connection in connections:
+                connection.close()
+            if overdue.is_set():
+                raise TimeoutError(f"no whole reply in {_DEADLINE:g} s")
 
 
 def _connect() -> Client:
@@ -36,18 +74,20 @@ def _connect() -> Client:
     server, proxies = httpx2.URL(config.cluster.server), urllib.request.getproxies()
     proxy = None if urllib.request.proxy_bypass(server.host) else proxies.get(server.scheme, proxies.get("all"))
     proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
-    return Client(config, transport=httpx2.HTTPTransport(verify=context, proxy=proxy))
+    return Client(config, transport=_WithDeadline(verify=context, proxy=proxy, limits=_NO_REUSE))
 
 
 class KubeClient:
+    """Writes events and the Node's condition. It reads nothing."""
+
     def __init__(self, node: str) -> None:
         self._node = node
         self._client = _connect()
         self._sent: dict[Event, tuple[str, int, float]] = {}
 
     def send_event(self, event: Event) -> None:
-        now = time.time()
-        self._sent = {key: sent for key, sent in self._sent.items() if now - sent[2] < _REPEATS_WITHIN}
+        now, uptime = time.time(), time.monotonic()
+        self._sent = {key: sent for key, sent in self._sent.items() if uptime - sent[2] < _REPEATS_WITHIN}
         name, count, _ = self._sent.pop(event, (f"{_COMPONENT}.{time.time_ns():x}", 0, now))
         namespace = event.topic.namespace or "default"
         try:
@@ -61,7 +101,7 @@ class KubeClient:
             if event.topic.pod and not count and error.status.code in (403, 404, 422):
                 raise Rejected(str(error)) from error
             raise
-        self._sent[event] = name, count + 1, now
+        self._sent[event] = name, count + 1, uptime
 
     def _new_event(self, event: Event, name: str, namespace: str, now: float) -> dict[str, object]:
         topic = event.topic

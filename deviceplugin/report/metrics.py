@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from deviceplugin import __version__
+from deviceplugin.cards.record import Card
 from deviceplugin.model import Coverage, Inventory
 from deviceplugin.report.changes import Transition
 from deviceplugin.report.telemetry import Telemetry
@@ -28,6 +29,7 @@ class View(NamedTuple):
     registration: Mapping[str, str | None]
     sources: Sequence[Coverage]
     xids: Mapping[tuple[str, int], int]
+    cards: Mapping[str, Card] = {}
 
 
 def _family(name: str, meaning: str, labels: str, rows: _Rows) -> Metric:
@@ -86,6 +88,12 @@ class _Scrape(Collector):
             "subject reason",
             {(notice.subject, notice.reason): 1 for notice in inventory.notices}.items(),
         )
+        yield _family(
+            "card_use",
+            "1 for each GPU and NVSwitch, by what it is set up for.",
+            "gpu use",
+            (((card.address, card.use), 1) for card in self._view.cards.values()),
+        )
         yield _family("xids_total", "Xids seen, of any severity.", "gpu xid", self._view.xids.items())
 
     def _daemon(self) -> Iterator[Metric]:
@@ -114,6 +122,8 @@ class _Scrape(Collector):
 
 
 class Metrics(Telemetry):
+    """Counts on the loop, and renders on any thread."""
+
     def __init__(self) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from deviceplugin import __version__
+from deviceplugin.cards.record import Card
 from deviceplugin.config.cautions import cautions
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.model import Coverage, Finding, Kind, Offer
-from deviceplugin.reasons import Severity
+from deviceplugin.reasons import Action, Severity
+from deviceplugin.tasks import TaskStatus
+from deviceplugin.text import code_of
 
 
 class _Part(Struct, frozen=True, rename="camel"):
@@ -22,6 +25,7 @@ class FindingStatus(_Part, frozen=True):
     subject: str
     message: str
     remedy: str
+    action: str = Action.INVESTIGATE.value  # text, so that a later release can add one
 
 
 class HolderStatus(_Part, frozen=True):
@@ -58,6 +62,18 @@ class ResourceStatus(_Part, frozen=True):
     registered: bool
     problem: str | None
     devices: list[DeviceStatus]
+    problem_code: str = ""
+
+
+class CardStatus(_Part, frozen=True):
+    """One GPU or NVSwitch, whether or not anything on it is offered."""
+
+    address: str
+    use: str
+    functions: list[str]
+    devices: list[str]
+    held: list[str]
+    findings: list[FindingStatus]
 
 
 class CordonStatus(_Part, frozen=True):
@@ -72,6 +88,8 @@ class MdevType(_Part, frozen=True):
 
 
 class Status(_Part, frozen=True):
+    """All that the daemon knows, at one moment."""
+
     version: str
     node: str | None
     resources: list[ResourceStatus]
@@ -80,6 +98,8 @@ class Status(_Part, frozen=True):
     sources: list[Coverage]
     mdev_types: list[MdevType]  # of every mdev on the node, offered or not
     config_warnings: list[str] = []
+    cards: list[CardStatus] = []
+    tasks: list[TaskStatus] = []
 
     @property
     def devices(self) -> list[DeviceStatus]:
@@ -91,7 +111,11 @@ def timestamp(seconds: float) -> str:
 
 
 def describe(
-    engine: Engine, node: str | None, registration: Mapping[str, str | None], sources: Iterable[Coverage]
+    engine: Engine,
+    node: str | None,
+    registration: Mapping[str, str | None],
+    sources: Iterable[Coverage],
+    tasks: Iterable[TaskStatus] = (),
 ) -> Status:
     resources = []
     for name, offers in sorted(engine.inventory.resources.items()):
@@ -100,7 +124,8 @@ def describe(
         ]
         problem = registration.get(name, "no daemon is running")
         healthy = sum(device.healthy for device in devices)
-        resources.append(ResourceStatus(name, len(devices), healthy, problem is None, problem, devices))
+        said = problem and str(problem)
+        resources.append(ResourceStatus(name, len(devices), healthy, not problem, said, devices, code_of(problem)))
     types = {(mdev.type_id or "", mdev.type_name) for mdev in engine.snapshot.mdevs.values() if mdev.type_name}
     return Status(
         __version__,
@@ -114,11 +139,19 @@ def describe(
         list(sources),
         [MdevType(*pair) for pair in sorted(types)],
         cautions(engine.config),
+        [_card(card) for _, card in sorted(engine.cards.items())],
+        list(tasks),
     )
 
 
+def _card(card: Card) -> CardStatus:
+    held = card.devices.keys() & card.holders.by_device.keys()
+    findings = [_finding(one) for one in dict.fromkeys(one for found in card.findings.values() for one in found)]
+    return CardStatus(card.address, card.use, sorted(card.seen.functions), sorted(card.devices), sorted(held), findings)
+
+
 def _finding(found: Finding) -> FindingStatus:
-    return FindingStatus(found.reason, found.severity, found.subject, found.message, found.remedy)
+    return FindingStatus(found.reason, found.severity, found.subject, found.message, found.remedy, found.action)
 
 
 def _device(offer: Offer, engine: Engine) -> DeviceStatus:

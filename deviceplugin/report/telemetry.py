@@ -8,6 +8,8 @@ from deviceplugin.report.changes import Transition
 
 
 class Telemetry(Meter):
+    """A subscriber to each change of the inventory, and to the daemon's own doings."""
+
     def scanned(self, full: bool, seconds: float) -> None:
         pass
 

@@ -55,6 +55,8 @@ class Assignment(NamedTuple):
 
 
 class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer):
+    """Admits and ends pods on request, and can misbehave as the real one does."""
+
     def __init__(self, directory: Path, pod_resources: bool = True) -> None:
         self.plugin_dir = directory.absolute() / "device-plugins"
         self._pods_socket = directory.absolute() / "pod-resources" / KUBELET_SOCKET if pod_resources else None

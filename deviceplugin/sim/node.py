@@ -24,6 +24,8 @@ AER_TOTALS = {"correctable": "TOTAL_ERR_COR", "nonfatal": "TOTAL_ERR_NONFATAL", 
 
 
 class FakeNode:
+    """A directory that stands for /sys, /dev and /proc. Several processes can change one."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.paths = HostPaths(self.root)

@@ -26,6 +26,8 @@ _WHOLE_GPU = 0xFFFFFFFF
 
 
 class FakeNvml:
+    """Sets what the library answers, through files beside it."""
+
     def __init__(self, node: FakeNode) -> None:
         self.library = node.root / OPERATOR_DRIVER_ROOT / "usr/lib64" / NAME
         self._controls = self.library.with_name("fake-nvml")

@@ -31,6 +31,8 @@ def link(path: Path, target: Path) -> None:
 
 
 class Tree:
+    """Gives out group and node numbers, and reuses them as the kernel does."""
+
     def __init__(self, paths: HostPaths) -> None:
         self.paths = paths
         self.private = paths.root / "sim"

@@ -42,9 +42,12 @@ class Fault(Struct, frozen=True):
     instance: int | None = None  # the MIG instance that it is confined to
     xid: int | None = None
     until: float | None = None  # None: until evidence clears it
+    needs_reboot: bool = False
 
 
 class Flapping(Struct):
+    """How often one function or MIG instance has failed lately, and until when it is held down."""
+
     subject: str
     instance: int | None = None
     strikes: list[float] = []
@@ -93,11 +96,15 @@ class Cordon(Struct, frozen=True):
 
 
 class HeldAs(Struct, frozen=True):
+    """The device that a resource and ID stood for when it was given out."""
+
     device: str
     model: str  # empty if the device has not been seen
 
 
 class State(Struct):
+    """The whole file. All but `boot` outlives a reboot."""
+
     version: int = VERSION
     boot: Boot = field(default_factory=Boot)
     cordons: dict[str, Cordon] = {}
@@ -107,6 +114,7 @@ class State(Struct):
     released_entries: set[str] = set()
     held_as: dict[str, HeldAs] = {}  # by resource and ID
     last_good_config: str | None = None
+    follows_holders: bool = False  # so `held_as` can stand in for the kubelet's sources
 
 
 class Opened(NamedTuple):

@@ -33,6 +33,8 @@ def make_directory(state_dir: Path, plugin_dir: Path) -> None:
 
 
 class Store:
+    """Raises OSError if there may be a file, and it cannot be read."""
+
     def __init__(self, state_dir: Path, plugin_dir: Path) -> None:
         self._path = state_dir / FILE_NAME
         self._plugin_dir = plugin_dir
@@ -67,7 +69,7 @@ class Store:
             try:
                 await asyncio.to_thread(self._write, content)
                 self.problem = None
-            except OSError as error:
+            except (OSError, RuntimeError) as error:  # the second, if no thread can be started
                 self.problem = f"cannot write {self._path} ({cause(error)}); a restart would lose what is new"
             return True
 
@@ -79,9 +81,11 @@ class Store:
     def _load(self) -> State:
         try:
             state, left_out, _ = open_records(files.read_regular(self._path, _MAX_SIZE))
-        except (FileNotFoundError, NotADirectoryError):
-            return State()
         except (OSError, StateError) as error:
+            if files.is_absence(error):
+                return State()
+            if isinstance(error, OSError) and not isinstance(error, files.NotRegular):
+                raise  # the file may be sound, and to start without it would offer what it withdraws
             outcome = self._set_aside(Path.rename)
             _log.error("cannot use %s (%s); %s, with its cordons and faults", self._path, cause(error), outcome)
             return State()

@@ -7,7 +7,8 @@ from pathlib import Path
 import msgspec
 
 from deviceplugin.host.child import ChildError, ChildSlot
-from deviceplugin.host.nvml.messages import Begin, Message, Reading, Unusable
+from deviceplugin.host.nvml.messages import NO_PERMISSION, Begin, Message, Reading, Unusable
+from deviceplugin.text import Coded
 
 _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 _ABOUT_THE_GPU = ("answered", "lost", "reset-required")
@@ -54,7 +55,7 @@ async def poll(
         if works and reading.outcome == "not-found":
             on_reading(Reading(reading.gpu, "no-handle", reading.detail))
     if denied := [reading.gpu for reading in readings if reading.outcome == "no-permission"]:
-        return problem or f"no permission on /dev/nvidia* for {', '.join(denied)}"
+        return problem or Coded(NO_PERMISSION, f"no permission on /dev/nvidia* for {', '.join(denied)}")
     return problem or (f"NVML answers for no GPU ({readings[0].detail})" if readings and not works else None)
 
 
@@ -68,7 +69,7 @@ async def _poll_each(
             async with contextlib.aclosing(messages(slot, "poll", library, tuple(waiting), deadline)) as stream:
                 async for message in stream:
                     if isinstance(message, Unusable):
-                        return message.why
+                        return Coded(message.code, message.why)
                     if isinstance(message, Begin):
                         current = message.gpu
                     elif isinstance(message, Reading):

@@ -5,16 +5,27 @@ python -m deviceplugin.host.nvml.helper poll|listen LIBRARY GPU...
 
 import os
 import sys
+import time
 
 import msgspec
 import pynvml as nvml
 
 from deviceplugin.host.nvml import queries
-from deviceplugin.host.nvml.messages import Begin, Listening, Message, Reading, Unusable, XidEvent
+from deviceplugin.host.nvml.messages import (
+    MISMATCH,
+    NO_PERMISSION,
+    Begin,
+    Listening,
+    Message,
+    Reading,
+    Unusable,
+    XidEvent,
+)
 from deviceplugin.host.orphan import die_with_parent
 from deviceplugin.text import storable
 
 _WAIT_MS = 5000
+_CODES = {nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: MISMATCH, **dict.fromkeys(queries.DENIED, NO_PERMISSION)}
 
 
 def _say(message: Message) -> None:
@@ -25,7 +36,7 @@ def _say(message: Message) -> None:
 def _poll(gpus: list[str]) -> None:
     for gpu in gpus:
         _say(Begin(gpu))
-        _say(Reading(gpu, **queries.examine(gpu)))
+        _say(Reading(gpu, began=time.monotonic(), **queries.examine(gpu)))
 
 
 def _listen(gpus: list[str]) -> None:
@@ -47,7 +58,7 @@ def main(mode: str, library: str, *gpus: str) -> None:
         {"poll": _poll, "listen": _listen}[mode](list(gpus))
         queries.stop()
     except nvml.NVMLError as error:
-        _say(Unusable(queries.UNUSABLE.get(error.value) or f"NVML failed: {error}"))
+        _say(Unusable(queries.UNUSABLE.get(error.value) or f"NVML failed: {error}", _CODES.get(error.value, "")))
     except OSError as error:
         _say(Unusable(storable(f"cannot load NVML: {error}")))
 

@@ -15,6 +15,8 @@ _HEARTBEAT = 5.0
 
 
 class Listener:
+    """Keeps one helper waiting for Xids, and leaves out a GPU that breaks it."""
+
     def __init__(self, state_dir: Path, on_xid: Callable[[XidEvent], None]) -> None:
         self.slot = client.helper_slot(state_dir, "events")
         self._on_xid = on_xid

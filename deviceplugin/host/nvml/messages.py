@@ -7,10 +7,15 @@ from msgspec import Struct
 _Outcome = Literal["answered", "lost", "reset-required", "no-handle", "no-answer", "no-permission", "not-found"]
 
 
+# The codes of reduced coverage that have a fix of their own.
+NO_PERMISSION, MISMATCH, LEFT_ALONE, PAUSED = "no-permission", "version-mismatch", "left-alone", "paused"
+
+
 class Unusable(Struct, tag=True):
     """NVML cannot be used at all. This says nothing about any GPU."""
 
     why: str
+    code: str = ""
 
 
 class Begin(Struct, tag=True):
@@ -36,6 +41,7 @@ class Reading(Struct, tag=True):
     mig_pending: bool | None = None
     mig_instances: int | None = None
     vgpu_types: dict[int, str] = {}
+    began: float | None = None  # on the monotonic clock, which all processes share
 
 
 class Listening(Struct, tag=True):

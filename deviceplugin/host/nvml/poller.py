@@ -10,6 +10,7 @@ from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.library import NAME, find_library
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.model import Coverage
+from deviceplugin.text import code_of
 
 _SECOND_LOOK = 5.0
 
@@ -31,6 +32,8 @@ class NvmlUse(NamedTuple):
 
 
 class Poller:
+    """Polls each interval, and sooner when prompted or in doubt."""
+
     def __init__(self, state_dir: Path, on_reading: Callable[[Reading], None]) -> None:
         self.slot = client.helper_slot(state_dir, "poll")
         self._on_reading = on_reading
@@ -54,7 +57,7 @@ class Poller:
             else:
                 problem = use.no_library()
             detail = f"{problem}; memory, MIG and recovery checks are not made" if problem else ""
-            self.coverage = Coverage("nvml", "reduced" if problem else "working", detail)
+            self.coverage = Coverage("nvml", "reduced" if problem else "working", detail, code_of(problem))
             # Even a storm of prompts leaves the driver alone for a while.
             rest = min(use.interval, _SECOND_LOOK)
             await asyncio.sleep(rest)

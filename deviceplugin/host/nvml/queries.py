@@ -15,7 +15,7 @@ UNUSABLE = {
     nvml.NVML_ERROR_NO_PERMISSION: "no permission on /dev/nvidia*",
     nvml.NVML_ERROR_OPERATING_SYSTEM: "no permission on /dev/nvidia*: the operating system blocked access",
 }
-_DENIED = (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM)
+DENIED = (nvml.NVML_ERROR_NO_PERMISSION, nvml.NVML_ERROR_OPERATING_SYSTEM)
 _BROKEN = (nvml.NVML_ERROR_UNKNOWN, nvml.NVML_ERROR_IRQ_ISSUE, nvml.NVML_ERROR_INSUFFICIENT_POWER)
 _GRAVE = (
     nvml.NVML_ERROR_GPU_IS_LOST,
@@ -122,7 +122,7 @@ def examine(gpu: str) -> _Facts:
             reading["outcome"] = "lost"
         elif error.value == nvml.NVML_ERROR_RESET_REQUIRED:
             reading["outcome"] = "reset-required"
-        elif error.value in _DENIED:
+        elif error.value in DENIED:
             reading["outcome"] = "no-permission"
         elif error.value in UNUSABLE:
             raise
@@ -134,6 +134,8 @@ def examine(gpu: str) -> _Facts:
 
 
 class XidEvents:
+    """NVML's event set. It holds each watched GPU open."""
+
     def __init__(self) -> None:
         self._set = nvml.nvmlEventSetCreate()
         self._gpus: dict[object, str] = {}  # by pointer value: two handles to one GPU compare unequal

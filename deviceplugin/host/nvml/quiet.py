@@ -7,11 +7,12 @@ from pathlib import Path
 from deviceplugin.host.nvml import operator
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 
-STAYING_AWAY = "NVML is left alone until"
 _VF_STUB = "pci-pf-stub"  # a card is on it while its VFs are enabled
 
 
 class Quiet:
+    """Knows when NVIDIA's driver was last disturbed."""
+
     def __init__(self, driver_root: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._driver_root = driver_root
         self._clock = clock
@@ -24,7 +25,7 @@ class Quiet:
         if address in self._bound:
             self._disturbed_at = self._clock()
 
-    def follow(self, snapshot: Snapshot) -> None:
+    def see(self, snapshot: Snapshot) -> None:
         if snapshot is self._snapshot:
             return
         functions = snapshot.functions.values()
@@ -39,7 +40,7 @@ class Quiet:
         until = operator.still_setting_up(self._driver_root)
         if until is None and self._clock() - self._disturbed_at < quiet_for:
             until = f"no GPU has joined or left NVIDIA's driver for {quiet_for:g} s"
-        return until and f"{STAYING_AWAY} {until}"
+        return until and f"NVML is left alone until {until}"
 
 
 def _vfs_may_be_coming(snapshot: Snapshot) -> bool:

@@ -1,0 +1,61 @@
+"""Everything that can change what the daemon remembers of its cards. Times are on the monotonic clock."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from deviceplugin.cards.record import Holders
+from deviceplugin.config.schema import Config
+from deviceplugin.health.incidents import Incident
+from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.state.format import Cordon
+
+
+class Scanned(NamedTuple):
+    """The host, with the time at which each card was read."""
+
+    snapshot: Snapshot
+    read_at: Mapping[str, float]
+
+
+class Reported(NamedTuple):
+    """By the kernel log, a uevent or NVML's events."""
+
+    incident: Incident
+    at: float
+    history: bool = False  # from before the daemon first ran here
+
+
+class Polled(NamedTuple):
+    """NVML's answers about one GPU. The reading has the time at which it began."""
+
+    reading: Reading
+
+
+class Held(NamedTuple):
+    """Who holds what."""
+
+    holders: Holders
+    at: float
+
+
+class Configured(NamedTuple):
+    """The configuration in force from now on."""
+
+    config: Config
+
+
+class Cordoned(NamedTuple):
+    """By the operator. None lifts the cordon."""
+
+    subject: str
+    cordon: Cordon | None
+
+
+class Cleared(NamedTuple):
+    """The operator says that the faults of these are over."""
+
+    subjects: frozenset[str]
+
+
+Observation = Scanned | Reported | Polled | Held | Configured | Cordoned | Cleared

@@ -1,0 +1,48 @@
+"""The record of one card, which is what everything that serves or reports goes by."""
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+
+from msgspec import Struct
+
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.model import Device, Finding, Holder
+
+
+class CardUse(StrEnum):
+    """What a card is set up for, whether or not anyone holds it."""
+
+    PASSTHROUGH = "passthrough"
+    VGPU = "vgpu"
+    HOST = "host"  # on a driver that gives nothing to VMs
+    NONE = "none"  # on no driver, or unreadable
+
+
+class Holders(Struct, frozen=True):
+    """Who holds which devices, in whatever way they were given out."""
+
+    by_device: Mapping[str, Holder] = {}
+    whole_groups: frozenset[str] = frozenset()  # devices that were given with the rest of their IOMMU group
+    unknown: bool = False  # no source can be read, so any other device may be held too
+    shown_free: frozenset[str] = frozenset()  # the exceptions to that
+
+    def may_hold(self, device_id: str) -> bool:
+        return device_id in self.by_device or (self.unknown and device_id not in self.shown_free)
+
+
+class Card(Struct, frozen=True):
+    """One GPU or NVSwitch, with all that is in its PCI slot. A record that is still true stays the same object."""
+
+    address: str  # of function 0
+    use: CardUse
+    seen: Snapshot  # its functions, VFs and mdevs
+    devices: Mapping[str, Device]  # what a VM could be given, sound or not
+    findings: Mapping[str, tuple[Finding, ...]]  # by device, and by the address of a GPU that is no device itself
+    holders: Holders  # of its devices, and of those that share their groups
+
+    def working(self) -> Iterator[Device]:
+        """The devices that a VM has, or could have, the use of."""
+        for device_id, device in self.devices.items():
+            held = self.holders.may_hold(device_id)
+            if not any(found.withdraws(held) for found in self.findings.get(device_id, ())):
+                yield device

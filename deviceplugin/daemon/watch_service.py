@@ -1,0 +1,119 @@
+"""Everything that watches the host: events, the kernel log and the timer, and the reads that they prompt."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Set
+
+from deviceplugin.cards.observations import Reported, Scanned
+from deviceplugin.config.settings import Settings
+from deviceplugin.daemon.incident_queue import IncidentQueue
+from deviceplugin.daemon.wakeup import Due, Wakeup
+from deviceplugin.host.file_events import FileEvents
+from deviceplugin.host.kmsg import KernelLog
+from deviceplugin.host.scanner import Scanner
+from deviceplugin.host.uevents import Uevent, Uevents
+from deviceplugin.inventory.engine import Engine
+from deviceplugin.logs import fields
+from deviceplugin.model import Coverage
+from deviceplugin.report.telemetry import Telemetry
+
+_log = logging.getLogger(__name__)
+
+_COMPLAIN_EVERY = 1.0
+_SLOW_ROUND = 5.0  # a card that takes longer reports by itself
+_MIN_REST = 0.005  # between rounds, so that an event storm leaves room for RPCs
+
+
+class WatchService:
+    """Starts reads and never waits for one. `on_news` says that `observations` has something new."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        telemetry: Telemetry,
+        on_news: Callable[[], None],
+        on_rebind: Callable[[str], None],
+    ) -> None:
+        self._node = engine.node
+        self._telemetry = telemetry
+        self._on_news = on_news
+        self._on_rebind = on_rebind
+        self.wakeup = wakeup = Wakeup()
+        self.incidents = IncidentQueue(engine, wakeup.reconsider)
+        self.kernel_log = KernelLog(settings.paths.kmsg, self.incidents.from_log)
+        self.file_events = events = FileEvents()
+        self._scanner = Scanner(settings.paths, on_news=on_news)
+        self._uevents = Uevents(self._on_uevent)
+        self._rounds: set[asyncio.Task[None]] = set()
+        self.last_round: float | None = None  # when the last whole periodic one began; None until the first has ended
+        self._complained_at = float("-inf")
+        paths = settings.paths
+        # inotify is silent on real sysfs, where uevents do this job, but it fires on a fake tree.
+        for directory in (paths.vfio, paths.pci_devices, paths.mdev_devices):
+            events.watch_entries(directory, self._on_entries)
+        for directory in (paths.dev, settings.plugin_dir.parent):
+            events.watch(directory, wakeup.scan)
+        if paths.kmsg.is_file():
+            events.watch(paths.kmsg, self.kernel_log.drain, writes=True)
+
+    def coverage(self) -> list[Coverage]:
+        return [part.coverage for part in (self._scanner, self._uevents, self.file_events, self.kernel_log)]
+
+    def observations(self) -> tuple[Scanned, list[Reported]]:
+        scanner = self._scanner
+        scanned = Scanned(scanner.snapshot, scanner.read_at)
+        return scanned, self.incidents.take_ready(self.kernel_log.readable, scanner.cards_concerned, scanned.read_at)
+
+    async def run(self) -> None:
+        self.wakeup.scan_everything()  # after a failure, nothing says what was missed
+        while True:
+            due = await self.wakeup.next(self._node.config.timings.interval, None)
+            if due.full:
+                # Before the reads, so that no change falls between them and their events.
+                self._uevents.maintain()
+                self.kernel_log.maintain()
+            if due.full or due.anywhere:
+                self.file_events.maintain()
+            await self._begin_round(due)
+            if not due.full:
+                await asyncio.sleep(_MIN_REST)
+
+    async def _begin_round(self, due: Due) -> None:
+        named, started = due.named | self.incidents.take_subjects(), time.monotonic()
+        cdevs = self._node.config.vfio_nodes == "cdev"
+        if self.last_round is None:
+            await self._scanner.scan(True, named, cdevs)  # the first list must be whole
+            reads: Set[asyncio.Future[None]] = set()
+        elif due.scan or named:
+            reads = self._scanner.start(due.full, named, cdevs, anywhere=due.anywhere)
+        else:
+            return
+        if due.full and not self._scanner.problem:
+            self.last_round = started
+        elif due.full and started - self._complained_at >= _COMPLAIN_EVERY:
+            self._complained_at = started
+            _log.error("a check failed; the last list stands", extra=fields(detail=self._scanner.problem))
+        self._rounds.add(ending := asyncio.create_task(self._end_round(reads, due.full, started)))
+        ending.add_done_callback(self._rounds.discard)
+
+    async def _end_round(self, reads: Set[asyncio.Future[None]], full: bool, started: float) -> None:
+        if reads:
+            await asyncio.wait(reads, timeout=_SLOW_ROUND)
+        self._telemetry.scanned(full, time.monotonic() - started)
+        if full or not reads:
+            self._on_news()
+
+    def _on_entries(self, names: Set[str] | None) -> None:
+        for name in names or [None]:
+            self.wakeup.scan(name)
+
+    def _on_uevent(self, event: Uevent | None) -> None:
+        if event is None:
+            self.wakeup.scan_everything()
+            return
+        self.incidents.from_uevent(event)
+        if event.action in ("bind", "unbind"):
+            self._on_rebind(event.device)
+        self.wakeup.scan(event.device)

@@ -1,0 +1,89 @@
+"""Which card each PCI function and mdev is on. It takes only links and listings, so it cannot hang."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from deviceplugin.addresses import first_function, is_address
+from deviceplugin.files import unless_absent
+from deviceplugin.host import sysfs
+from deviceplugin.host.paths import HostPaths
+
+
+class Members(NamedTuple):
+    """The inode numbers of one card's entries on the buses."""
+
+    functions: Mapping[str, int] = {}
+    mdevs: Mapping[str, int] = {}
+
+
+class Buses:
+    """Every vendor's slots count as cards here, since telling the vendor takes a read that could hang."""
+
+    def __init__(self, paths: HostPaths) -> None:
+        self._pci, self._mdev, self._vfio = str(paths.pci_devices), str(paths.mdev_devices), str(paths.vfio)
+        self._groups = str(paths.iommu_groups)
+        self._functions: dict[str, int] = {}
+        self._mdevs: dict[str, int] = {}
+        self._members: dict[str, tuple[dict[str, int], dict[str, int]]] = {}
+        self.nodes: dict[str, int] = {}  # in /dev/vfio
+        self.card_of: dict[str, str] = {}
+        self.changed: set[str] = set()  # the entries that came, went or were replaced; for the caller to empty
+        self.changed_cards: set[str] = set()
+
+    def members(self, card: str) -> Members:
+        functions, mdevs = self._members.get(card, ({}, {}))
+        return Members(dict(functions), dict(mdevs))
+
+    def list_all(self) -> None:
+        """Raises OSError, as does `look_up`. What was learned by then stands."""
+        for directory, known in self._tables():
+            found = sysfs.inodes(directory)
+            if found != known:
+                for name in {name for name, _ in found.items() ^ known.items()}:
+                    self._update(known, name, found.get(name))
+
+    def look_up(self, names: Iterable[str]) -> None:
+        """For an event: it costs the same however many devices the node has."""
+        functions, mdevs, nodes = self._tables()
+        for name in sorted(filter(str.isascii, names), key=is_address, reverse=True):  # parents first
+            directory, known = functions if is_address(name) else mdevs if name.count("-") == 4 else nodes
+            inode = None
+            with unless_absent():
+                inode = os.lstat(f"{directory}/{name}").st_ino
+            self._update(known, name, inode)
+
+    def group_members(self, name: str) -> list[str]:
+        """Of the IOMMU group with this number, or of the group of this function."""
+        if is_address(name):
+            return sysfs.names(f"{self._pci}/{name}/iommu_group/devices")
+        return sysfs.group_members(self._groups, name) if name.isdecimal() else []
+
+    def _tables(self) -> list[tuple[str, dict[str, int]]]:
+        return [(self._pci, self._functions), (self._mdev, self._mdevs), (self._vfio, self.nodes)]
+
+    def _update(self, table: dict[str, int], name: str, inode: int | None) -> None:
+        card = None if inode is None or table is self.nodes else self._find_card(name, table is self._mdevs)
+        if (inode, card) == (table.get(name), self.card_of.get(name)):
+            return
+        self.changed.add(name)
+        if earlier := self.card_of.pop(name, None):
+            self.changed_cards.add(earlier)
+            del self._members[earlier][table is self._mdevs][name]
+            if not any(self._members[earlier]):
+                del self._members[earlier]
+        if inode is None:
+            table.pop(name, None)
+            return
+        table[name] = inode
+        if card:
+            self.changed_cards.add(card)
+            self.card_of[name] = card
+            self._members.setdefault(card, ({}, {}))[table is self._mdevs][name] = inode
+
+    def _find_card(self, name: str, is_mdev: bool) -> str | None:
+        address = sysfs.parent_name(f"{self._mdev}/{name}") if is_mdev else name
+        if not is_address(address):
+            return None
+        known = self.card_of.get(address) if is_mdev else None
+        return known or first_function(sysfs.link_name(f"{self._pci}/{address}/physfn") or address)

@@ -1,0 +1,131 @@
+"""Threads for reading the host, arranged so that a slow job delays only itself.
+
+One thread usually does all the work, in turn. A job that overruns keeps its thread, and another takes the rest.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+_T = TypeVar("_T")
+
+_SLOW_AFTER = 0.02
+_LOOK_FOR_HANGS = 0.125
+_KEPT_THREADS = 2  # so that an urgent job need not wait for the one in hand
+
+
+class Abandoned(BaseException):
+    """Ends a thread whose read came back after its job was given to another."""
+
+
+class _Job(Struct, eq=False):
+    work: Callable[[], Any]
+    abandon_if_hung: Callable[[], bool]
+    urgent: bool
+    outcome: asyncio.Future[Any]
+
+
+class Crew:
+    """Its methods are for the event loop's thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: deque[_Job] = deque()
+        self._running: dict[_Job, float] = {}
+        self._finished: list[tuple[_Job, Any, Exception | None]] = []
+        self._asleep: list[threading.Event] = []
+        self._awake = 0
+        self._timer: tuple[asyncio.AbstractEventLoop, asyncio.TimerHandle] | None = None
+        self.short_of_threads = False
+
+    def submit(self, work: Callable[[], _T], abandon_if_hung: Callable[[], bool], urgent: bool) -> asyncio.Future[_T]:
+        """If `abandon_if_hung` says so, `work` starts again on another thread, and its first raises Abandoned."""
+        loop = asyncio.get_running_loop()
+        job = _Job(work, abandon_if_hung, urgent, loop.create_future())
+        with self._lock:
+            (self._waiting.appendleft if urgent else self._waiting.append)(job)
+            self._staff()
+        if not (self._timer and self._timer[0] is loop and self._timer[1].when() <= loop.time() + _SLOW_AFTER):
+            self._watch_in(_SLOW_AFTER)
+        return job.outcome
+
+    def _staff(self) -> None:
+        slow_before = time.monotonic() - _SLOW_AFTER
+        brisk = self._awake - sum(started < slow_before for started in self._running.values())
+        if not self._waiting or brisk >= (_KEPT_THREADS if self._waiting[0].urgent else 1):
+            return
+        try:
+            if self._asleep:
+                self._asleep.pop().set()
+            else:
+                threading.Thread(target=self._work, name="scan", daemon=True).start()
+            self._awake, self.short_of_threads = self._awake + 1, False
+        except RuntimeError:
+            self.short_of_threads = True  # the timer tries again
+
+    def _watch_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer[1].cancel()
+        loop = asyncio.get_running_loop()
+        self._timer = loop, loop.call_later(seconds, self._watch)
+
+    def _watch(self) -> None:
+        self._timer = None
+        with self._lock:
+            for job in [job for job in self._running if job.abandon_if_hung()]:
+                del self._running[job]
+                self._awake -= 1
+                self._waiting.appendleft(job)
+            self._staff()
+            if self._waiting or self._running:
+                self._watch_in(_SLOW_AFTER if self._waiting else _LOOK_FOR_HANGS)
+            else:
+                self.short_of_threads = False
+        self._deliver()
+
+    def _deliver(self) -> None:
+        with self._lock:
+            finished, self._finished = self._finished, []
+        for job, result, error in finished:
+            if not job.outcome.cancelled():
+                job.outcome.set_exception(error) if error else job.outcome.set_result(result)
+
+    def _work(self) -> None:
+        alarm = threading.Event()
+        with contextlib.suppress(Abandoned):
+            while job := self._next(alarm):
+                try:
+                    self._finish(job, job.work(), None)
+                except Exception as error:
+                    self._finish(job, None, error)
+
+    def _next(self, alarm: threading.Event) -> _Job | None:
+        while True:
+            with self._lock:
+                if self._waiting:
+                    job = self._waiting.popleft()
+                    if job.outcome.cancelled():
+                        continue
+                    self._running[job] = time.monotonic()
+                    return job
+                self._awake -= 1
+                if len(self._asleep) >= _KEPT_THREADS:
+                    return None
+                alarm.clear()
+                self._asleep.append(alarm)
+            alarm.wait()
+
+    def _finish(self, job: _Job, result: object, error: Exception | None) -> None:
+        with self._lock:
+            del self._running[job]
+            self._finished.append((job, result, error))
+            tell_now = job.urgent or not self._waiting  # routine results go in batches, to spare the loop
+        if tell_now:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                job.outcome.get_loop().call_soon_threadsafe(self._deliver)
