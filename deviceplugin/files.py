@@ -5,7 +5,6 @@ import errno
 import os
 import socket
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 
 MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
@@ -22,14 +21,17 @@ def is_absence(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENODEV)
 
 
-@contextlib.contextmanager
-def unless_absent() -> Iterator[None]:
-    """Suppresses absence, and no other error."""
-    try:
-        yield
-    except OSError as error:
-        if not is_absence(error):
-            raise
+class _UnlessAbsent:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return error is not None and is_absence(error)
+
+
+def unless_absent() -> _UnlessAbsent:
+    """As contextlib.suppress, for absence and no other error."""
+    return _UnlessAbsent()
 
 
 def exists(path: str | os.PathLike[str]) -> bool:
@@ -48,7 +50,7 @@ def identity(path: Path) -> Identity | None:
     return info.st_ino, info.st_mtime_ns, info.st_size
 
 
-def read_regular(path: Path, limit: int) -> bytes:
+def read_regular(path: Path | str, limit: int) -> bytes:
     """At most `limit` bytes. A FIFO or a device is an error, where `open` would block."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:

@@ -30,7 +30,8 @@ from tests.test_timing_rules import MixedWorld
 from tests.world import World
 
 SRIOV_HOST, VF, OTHER_VF, NIC = "0000:d8:00.0", "0000:d8:00.4", "0000:d8:00.5", "0000:99:00.0"
-AUDIO, MDEV = "0000:18:00.1", vgpu_id(HOST_A, 0)
+AUDIO, MIG_VF = "0000:18:00.1", "0000:10:00.4"
+MDEV, MIG_MDEV = vgpu_id(HOST_A, 0), vgpu_id(MIG_VF, 0)
 
 
 def test_status_has_every_card_whether_or_not_it_offers_anything(mixed):
@@ -91,7 +92,7 @@ def link_to_card_late(node):
 
 
 FUNCTIONS = st.sampled_from([GPU_A, AUDIO, GPU_B, HOST_A, SRIOV_HOST, VF, OTHER_VF, NIC])
-VGPUS = st.sampled_from([MDEV, VF])
+VGPUS = st.sampled_from([MIG_MDEV, VF])
 INSTANCE = "nvidia/gpu_instance_id"
 CHANGES = st.one_of(
     st.tuples(st.sampled_from([FakeNode.remove, FakeNode.unbind]), FUNCTIONS),
@@ -103,7 +104,9 @@ CHANGES = st.one_of(
         st.just(FakeNode.create_mdev), st.just(HOST_A), st.sampled_from(["GRID T4-1Q", "GRID T4-2Q"]), st.just(MDEV)
     ),
     st.tuples(st.just(lambda node, vgpu, n: toggle(node.directory(vgpu) / INSTANCE, n)), VGPUS, st.sampled_from("12")),
-    st.tuples(st.just(lambda node, one: toggle(node.paths.vfio / node.group(one), b"")), FUNCTIONS | VGPUS),
+    st.tuples(
+        st.just(lambda node, one: toggle(node.paths.vfio / node.group(one), b"")), FUNCTIONS | VGPUS | st.just(MDEV)
+    ),
     st.just((lambda node: node.begin_mdev_unbind(node.directory(MDEV)),)),
     st.just((link_to_card_late,)),
 )
@@ -158,6 +161,9 @@ def test_after_any_changes_one_check_makes_the_running_view_equal_a_fresh_one(st
         node = FakeNode.create(Path(scratch))
         node.plug(gpu := card(GPU_A), companion(gpu, 1), card(GPU_B, group_with=GPU_A))
         presets.t4_host(node, HOST_A, 2)
+        a100 = card("0000:10:00.0", "20b0", driver=NVIDIA, total_vfs=1)
+        node.plug(a100, *presets.virtual_functions(a100, 1, mdev_types=presets.MIG_TYPES))
+        node.create_mdev(MIG_VF, "GRID A100-1-5C", MIG_MDEV)
         presets.l40s_host(node, SRIOV_HOST, [1150, 0])
         node.plug(Part(NIC, "1572", "020000", "8086", driver=None, group_with=VF))
         asyncio.run(story(node))

@@ -128,7 +128,8 @@ class Daemon:
                 started = time.monotonic()
                 await self._pass()
                 self.last_pass = min(time.monotonic(), self._watch.last_round + self.engine.config.timings.interval)
-                await asyncio.sleep(min(time.monotonic() - started, _LOOK_AGAIN))  # room for RPCs in a storm
+                if self._news.is_set():
+                    await asyncio.sleep(min(time.monotonic() - started, _LOOK_AGAIN))  # room for RPCs in a storm
 
     async def _pass(self) -> None:
         engine, watch = self.engine, self._watch

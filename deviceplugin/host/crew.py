@@ -50,9 +50,12 @@ class Crew:
         job = _Job(work, abandon_if_hung, urgent, loop.create_future())
         with self._lock:
             (self._waiting.appendleft if urgent else self._waiting.append)(job)
-            self._staff()
-        if not (self._timer and self._timer[0] is loop and self._timer[1].when() <= loop.time() + _SLOW_AFTER):
-            self._watch_in(_SLOW_AFTER)
+            if urgent:
+                self._staff()
+        # Routine jobs come in a batch, which is cheaper to begin once it is whole.
+        wait = _SLOW_AFTER if urgent else 0
+        if not (self._timer and self._timer[0] is loop and self._timer[1].when() <= loop.time() + wait):
+            self._watch_in(wait)
         return job.outcome
 
     def _staff(self) -> None:
@@ -85,13 +88,15 @@ class Crew:
             self._staff()
             if self._waiting or self._running:
                 self._watch_in(_SLOW_AFTER if self._waiting else _LOOK_FOR_HANGS)
-            else:
-                self.short_of_threads = False
         self._deliver()
 
     def _deliver(self) -> None:
         with self._lock:
             finished, self._finished = self._finished, []
+            if self._timer and not (self._waiting or self._running):
+                self._timer[1].cancel()
+                self._timer = None
+            self.short_of_threads &= bool(self._waiting)
         for job, result, error in finished:
             if not job.outcome.cancelled():
                 job.outcome.set_exception(error) if error else job.outcome.set_result(result)

@@ -39,6 +39,8 @@ class MdevScanner:
             del self.mdevs[uuid]
         self.foreign = set()
         type_names: dict[str, str] = {}
+        # MIG needs an SR-IOV card, so on any other an instance is looked for only now and then.
+        instances_due = full and (self._pci.details_were_due or any(f.physfn for f in self._pci.functions.values()))
         for uuid, inode in listing.items():
             known = self.mdevs.get(uuid)
             if known is None or known.inode != inode or known.type_name is None:
@@ -47,12 +49,10 @@ class MdevScanner:
                 not known.driver
                 or known.trouble
                 or is_stale(uuid, known.group)
-                or (full and (uuid not in bound(known.driver) or self._may_have_instance(known)))
+                or (full and (known.mig_instance is not None or uuid not in bound(known.driver)))
+                or (instances_due and has_instance(f"{self._devices}/{uuid}"))
             ):
                 self._refresh(known)
-
-    def _may_have_instance(self, mdev: Mdev) -> bool:
-        return mdev.mig_instance is not None or has_instance(f"{self._devices}/{mdev.uuid}")
 
     def _meet(self, uuid: str, inode: int, known: Mdev | None, type_names: dict[str, str]) -> None:
         directory = f"{self._devices}/{uuid}"
@@ -81,7 +81,7 @@ class MdevScanner:
         try:
             driver, group = sysfs.link_name(f"{directory}/driver"), sysfs.link_name(f"{directory}/iommu_group")
             mdev = replace(mdev, driver=driver, group=group)
-            instance = files.number_if_present("nvidia/gpu_instance_id") if self._may_have_instance(known) else None
+            instance = files.number_if_present("nvidia/gpu_instance_id")
             mdev = replace(mdev, mig_instance=instance, trouble=None)
         except OSError as error:
             mdev = replace(mdev, trouble=trouble_from(error, known.trouble, self._clock()))

@@ -42,6 +42,7 @@ class PciScanner:
         self._awake_when_intact: dict[str, str] = {}
         self._type_lists: dict[str, TypeList] = {}
         self._full_scans = 0
+        self.details_were_due = False  # in the last scan
         self._listing: dict[str, int] = {}
         self._glance = VfGlance(paths, guard)
         self.functions: dict[str, Function] = {}
@@ -59,7 +60,7 @@ class PciScanner:
         listing = sysfs.inodes(self._devices) if listing is None else listing
         if listing != self._listing:
             self._take_listing(listing)
-        numa_due = full and self._details_due
+        self.details_were_due = numa_due = full and self._details_due
         self._glance.begin(bound)
         for address, inode in self._listing.items():
             known = self.functions.get(address)

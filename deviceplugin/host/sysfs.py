@@ -45,7 +45,7 @@ def names(directory: str | os.PathLike[str]) -> list[str]:
 def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
     """sysfs gives a device that left and returned a new inode number, however quick it was."""
     with unless_absent(), os.scandir(directory) as entries:
-        return {entry.name: entry.inode() for entry in entries if entry.name.isascii()}
+        return {name: entry.inode() for entry in entries if (name := entry.name).isascii()}
     return {}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from deviceplugin.files import read_regular, unless_absent
 from deviceplugin.host import sysfs
@@ -15,7 +14,7 @@ _HYPERVISORS = ("qemu", "cloud-hyperviso")  # as in /proc/PID/comm, which is cut
 
 
 def _text(path: str) -> str:
-    return read_regular(Path(path), 4096).decode(errors="replace").strip()
+    return read_regular(path, 4096).decode(errors="replace").strip()
 
 
 def read_use(paths: HostPaths, address: str) -> Use | None:
