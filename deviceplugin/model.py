@@ -6,9 +6,12 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deviceplugin.reasons import REASONS, Action, Nature, Severity, remedy_of
+from deviceplugin.addresses import first_function
+from deviceplugin.reasons import CARD_IDLE, REASONS, Action, Nature, Severity, remedy_of
 
 COMPANION_CLASSES = {"0403": "audio", "0c03": "usb", "0c80": "ucsi"}
+# The API server cuts a generated pod name to fit, and keeps only its random end.
+_LAUNCHER, _GENERATED_NAME, _RANDOM_SUFFIX = "virt-launcher-", 63, 5
 
 
 class Kind(StrEnum):
@@ -68,6 +71,11 @@ class Device(Struct, frozen=True, gc=False):
         return self.pci_class in COMPANION_CLASSES
 
     @property
+    def card(self) -> str:
+        """A held mdev that this run has never seen has only its UUID to go by."""
+        return self.gpu if "-" in self.gpu else first_function(self.gpu)
+
+    @property
     def is_vgpu(self) -> bool:
         return self.kind is not Kind.PASSTHROUGH
 
@@ -82,10 +90,38 @@ class Holder(Struct, frozen=True, rename="camel"):
 
     @property
     def vm(self) -> str | None:
-        prefix = "virt-launcher-"
-        if self.pod and self.pod.startswith(prefix):
-            return self.pod.removeprefix(prefix).rpartition("-")[0] or None
-        return None
+        """A name that may have been cut ends in three dots."""
+        if not (self.pod and self.pod.startswith(_LAUNCHER)):
+            return None
+        if len(self.pod) == _GENERATED_NAME:
+            return f"{self.pod[len(_LAUNCHER) : -_RANDOM_SUFFIX].rstrip('-')}..."
+        return self.pod.removeprefix(_LAUNCHER).rpartition("-")[0] or None
+
+    @property
+    def name(self) -> str:
+        """For people."""
+        if self.pod:
+            return f"VM {self.namespace}/{self.vm}" if self.vm else f"pod {self.namespace}/{self.pod}"
+        return f"pod {self.pod_uid}" if self.pod_uid else "a pod"
+
+
+class Identity(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """Which card it is, as far as that could ever be read."""
+
+    model: str | None = None
+    slot: str | None = None
+    pcie_serial: str | None = None  # tells cards apart, but is not the number printed on them
+    board_serial: str | None = None  # the one that an RMA needs
+    uuid: str | None = None
+    part_number: str | None = None
+    vbios: str | None = None
+    driver_version: str | None = None
+
+    @property
+    def summary(self) -> str:
+        serial = f"board serial {self.board_serial}" if self.board_serial else None
+        serial = serial or (self.pcie_serial and f"PCIe serial {self.pcie_serial}")
+        return ", ".join(filter(None, (self.model, self.slot and f"slot {self.slot}", serial)))
 
 
 class Offer(Struct, frozen=True, gc=False):
@@ -100,10 +136,16 @@ class Offer(Struct, frozen=True, gc=False):
     holder: Holder | None = None
     kept_name: bool = False  # the name or ID is the one it was given out under, not today's
     withdraw_when_free: bool = False
+    planned: bool = False  # whatever is wrong with it is the operator's doing, or in their hands
 
     @property
     def faults(self) -> list[Finding]:
         return [found for found in self.findings if found.severity is Severity.UNHEALTHY]
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The faults that someone should hear of."""
+        return [] if self.planned else [found for found in self.faults if found.action is not Action.NONE]
 
 
 class Inventory(Struct, frozen=True):
@@ -112,6 +154,14 @@ class Inventory(Struct, frozen=True):
     offers: Mapping[str, Offer] = {}  # by device ID
     resources: Mapping[str, Mapping[str, Offer]] = {}  # by name, then by listed ID
     notices: tuple[Finding, ...] = ()  # about the node, and about GPUs that are not offered
+    planned: frozenset[str] = frozenset()  # the subjects of notices that are no problem
+    identities: Mapping[str, Identity] = {}  # by card
+
+    @property
+    def card_problems(self) -> list[Finding]:
+        """The notices that someone should hear of."""
+        grave = (one for one in self.notices if one.severity is Severity.UNHEALTHY or one.reason == CARD_IDLE)
+        return [one for one in grave if one.subject not in self.planned and one.action is not Action.NONE]
 
 
 class Coverage(Struct, frozen=True):

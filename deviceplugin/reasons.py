@@ -89,7 +89,7 @@ def _notice(code: str, meaning: str, remedy: str) -> str:
 # fmt: off
 GONE = _add(
     "gone", Nature.STRUCTURAL, _BAD, "sysfs", "The device, or a vGPU's GPU, has left sysfs", "its return",
-    "Rescan the PCI bus and bind the GPU again, or create the vGPU again.")
+    "Rescan the PCI bus if a card has gone. If only a vGPU has, create it again.")
 UNBOUND = _add(
     "unbound", Nature.STRUCTURAL, _BAD, "sysfs", "The device, or a vGPU's GPU, has left its driver", "binding it",
     "Bind it to its driver again. An unbind or remove waits until the VM that holds it stops.")
@@ -101,7 +101,8 @@ NO_DEVICE_NODE = _add(
     "the node appearing", "Load vfio-pci, and check that the plugin sees the host's /dev/vfio.")
 GROUP_NOT_VIABLE = _add(
     "group-not-viable", Nature.STRUCTURAL, _BAD, "sysfs", "Its IOMMU group has a device on a host driver",
-    "rebinding that device", "Bind each device named to vfio-pci, or unbind it.")
+    "rebinding that device", "Bind the card's own functions to vfio-pci. If a disk, a NIC or another card shares the "
+    "group, leave that on its driver, and enable ACS or move the card.")
 GROUP_IN_USE = _add(
     "group-in-use", Nature.STRUCTURAL, _BAD, "daemon", "A pod holds another GPU of its IOMMU group",
     "that GPU's release", "Request the group's GPUs in one VM, or enable ACS to split the group.")
@@ -233,6 +234,16 @@ START_FAILED = _add(
 STARTS_FAILING = _add(
     "vgpu-starts-failing", Nature.PRECAUTION, _BAD, "kernel log", "Three of its GPU's vGPUs failed to start in 10 min",
     "`timings.failedStartLasts`, `clear`", "Check the vGPU manager's log: journalctl -t nvidia-vgpu-mgr.")
+NVSWITCH_DOWN = _add(
+    "nvswitch-down", Nature.OTHER, _WARN, "daemon", "An NVSwitch of its board is dead or missing",
+    "the switch's return", "NVLink between the board's GPUs may not work. See to the NVSwitch.")
+CARD_REPLACED = _add(
+    "card-replaced", Nature.NOTICE, _WARN, "sysfs", "Another card is where one used to be", _EXPIRY,
+    "If that was not planned, find out who changed it.")
+CARD_MISSING = _add(
+    "card-missing", Nature.NOTICE, _BAD, "sysfs", "A GPU or NVSwitch that this node has had is gone",
+    "its return, `forget`", "Reseat or replace the card; an RMA needs its board serial. If it is gone for good, run "
+    "deviceplugin forget.")
 HELD_DOWN = _add(
     "held-down", Nature.PRECAUTION, _BAD, "daemon", "Three hardware faults in ten minutes",
     "30 s, doubling to 30 min; `clear`", "Find the cause of the repeated faults, or run deviceplugin clear.")
@@ -246,7 +257,7 @@ NO_VFIO = _notice("no-vfio", "`/dev/vfio/vfio` is missing", "Run modprobe vfio-p
 NO_DRIVER = _notice("no-driver", "A GPU has no driver", "Bind it to vfio-pci, or load NVIDIA's vGPU host driver.")
 HOST_DRIVER = _notice(
     "host-driver", "A GPU is on nouveau, or on NVIDIA's driver without vGPU support",
-    "Bind it to vfio-pci, or install NVIDIA's vGPU host driver. If containers use it, exclude it.")
+    "If containers use it, exclude it. If nothing does, bind it to vfio-pci or install NVIDIA's vGPU host driver.")
 VFS_DISABLED = _notice(
     "vfs-disabled", "An SR-IOV GPU on NVIDIA's driver has no VFs",
     "For vGPUs, run /usr/lib/nvidia/sriov-manage -e on it after each boot. If containers use it, exclude it.")
@@ -256,13 +267,16 @@ NO_VGPU = _notice(
 TYPE_UNNAMED = _notice(
     "vgpu-type-unnamed", "Nothing gives the name of a VF's vGPU type",
     "Let the plugin use NVML, or name the type under vgpuTypeNames in the configuration.")
+CARD_IDLE = _notice(
+    "card-idle", "A card that used to serve VMs serves nothing, as after a reboot",
+    "Bind it, or create its vGPUs, again. If it is meant to be idle, run deviceplugin forget.")
 EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
 
 _CALLS_FOR = {
-    Action.NONE: (GROUP_IN_USE, CORDONED, EXCLUDED),
+    Action.NONE: (GROUP_IN_USE, CORDONED, EXCLUDED, CARD_REPLACED),
     Action.BIND: (UNBOUND, GROUP_NOT_VIABLE, NO_DRIVER, HOST_DRIVER),
     Action.LOAD_MODULE: (NO_DEVICE_NODE, NO_IOMMU_BACKEND, NO_VFIO),
-    Action.RESCAN: (GONE,),
+    Action.RESCAN: (GONE, CARD_MISSING),
     Action.REPLUG: (OFF_BUS, AER_FAILED, RESET_FAILED, WAKE_FAILED, BARS_LOST),
     Action.RESET_GPU: (
         XID_FATAL, NVLINK_FATAL, RECOVERY_ACTION, DRAIN_AND_RESET, RESET_REQUIRED, NO_HANDLE, MIG_PENDING,

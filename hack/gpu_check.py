@@ -21,7 +21,7 @@ _ZEROS = ("recovery-action", "remap-pending", "retirement-pending", "ecc-uncorre
 _SETTINGS = (
     {(_GPU, "register"): pynvml.NVML_ERROR_NOT_SUPPORTED},
     {(_GPU, key): 0 for key in (*_ZEROS, "register")},
-    {(_GPU, key): 1 for key in ("mig", "mig-instances", "vgpu-type", "retired-pages")},
+    {(_GPU, key): 1 for key in ("mig", "mig-instances", "vgpu-type", "retired-pages", "serial")},
     {(None, "clocks-event-reasons"): 1},
 )
 

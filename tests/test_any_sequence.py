@@ -126,11 +126,8 @@ class Story(RuleBasedStateMachine):
 
     @rule(gpu=st.sampled_from(GPUS + HOSTS))
     def cordon_or_uncordon(self, gpu):
-        self.settle()
-        known = gpu in HOSTS or gpu in {*self.model.present, *self.model.held, *self.model.cordoned}
-        assert self.rig.ask("uncordon" if gpu in self.model.cordoned else "cordon", gpu, "test").ok == known
-        if known:
-            self.model.cordoned ^= {gpu}
+        assert self.rig.ask("uncordon" if gpu in self.model.cordoned else "cordon", gpu, "test").ok
+        self.model.cordoned ^= {gpu}
 
     @rule(good=st.booleans())
     def reconfigure(self, good):

@@ -154,7 +154,11 @@ def test_after_any_changes_one_check_makes_the_running_view_equal_a_fresh_one(st
             await look(running)
             if change is link_to_card_late:
                 await look(running)  # the first finds it on the wrong card
-            await look(fresh := World(node, config))
+            fresh = World(node, config)
+            fresh.engine.state.cards = dict(
+                running.engine.state.cards
+            )  # as after a restart: no scan shows what is missing
+            await look(fresh)
             assert facts(running) == facts(fresh)
 
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:

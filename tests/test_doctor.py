@@ -74,7 +74,7 @@ CASES = [
     ("iommu", iommu_off, "no PCI device has an IOMMU group", "intel_iommu=on"),
     ("no-vfio", no_vfio, "/dev/vfio/vfio", "modprobe vfio-pci"),
     ("host-driver", plug(card(GPU_A, driver="nouveau")), "on nouveau", f"set-override {GPU_A} vfio-pci"),
-    ("host-driver", plug(card(GPU_A, driver=NVIDIA)), "on nvidia", f"set-override {GPU_A} vfio-pci"),
+    ("host-driver", plug(card(GPU_A, driver=NVIDIA)), "on nvidia", ""),
     ("no-driver", plug(card(GPU_A, driver=None)), GPU_A, f"set-override {GPU_A} vfio-pci"),
     ("group-not-viable", plug(GPU, companion(GPU, 1, driver="snd_hda_intel")), "snd_hda", "0000:18:00.1 vfio-pci"),
     ("boot-display", plug(card(GPU_A, pci_class="030000", boot_vga=True)), GPU_A, "sysfb_init"),

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 
@@ -19,7 +20,10 @@ def hang(path):
 
     def release(content):
         write(path, content)
-        with open(fifo, "wb") as writer:
+        with (
+            contextlib.suppress(OSError),
+            open(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "wb") as writer,
+        ):  # if it has a reader
             writer.write(content)
 
     return release

@@ -91,14 +91,16 @@ def test_metrics_follow_a_device_and_go_with_it(mixed):
     labels = f'device="{GPU_B}",gpu="{GPU_B}"'
     mixed.node.remove(GPU_B)
     mixed.expect_reasons(GPU_B, "gone")
-    assert {name: value for name, value in daemon.metrics().items() if GPU_B in name} == {
+    assert {name: value for name, value in daemon.metrics().items() if f'device="{GPU_B}"' in name} == {
         f'deviceplugin_device_healthy{{{labels},kind="passthrough",resource="{T4}"}}': 0,
         f'deviceplugin_device_finding{{{labels},reason="gone",resource="{T4}",severity="unhealthy"}}': 1,
         f'deviceplugin_health_transitions_total{{{labels},resource="{T4}",to="unhealthy"}}': 1,
         f'deviceplugin_health_transitions_total{{{labels},resource="{T4}",to="healthy"}}': 0,
     }
     mixed.configure("timings: {forgetAfter: 0}")
-    eventually(lambda: GPU_B not in daemon.get("/metrics")[1])
+    eventually(lambda: f'device="{GPU_B}"' not in daemon.get("/metrics")[1])
+    mixed.ask("forget", GPU_B)
+    assert GPU_B not in daemon.get("/metrics")[1]
 
 
 def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
@@ -106,7 +108,10 @@ def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
     mixed.node.plug(presets.card("0000:20:00.0", driver=None))
     mixed.kubelet.admit('virt-launcher-"\n\\-12345', {T4: 1})
     faults.raise_xid(mixed.node, HOST_A, 119)
-    eventually(lambda: all(word in daemon.get("/metrics")[1] for word in ("xid-fatal", "no-driver", "12345")))
+    mixed.ask("cordon", HOST_A, "test")
+    mixed.node.remove(GPU_B)
+    words = ("xid-fatal", "no-driver", "12345", "card-missing")
+    eventually(lambda: all(word in daemon.get("/metrics")[1] for word in words))
     families = text_string_to_metric_families(daemon.get("/metrics")[1])
     real = {sample.name: set(sample.labels) for family in families for sample in family.samples}
     for file in ("alerts.yaml", "dashboard.json"):

@@ -30,6 +30,7 @@ def test_its_commands_change_what_the_daemon_reports(mixed, built_nvml):
         (["remove", GPU_A], ["gone"]),
         (["rescan"], []),
         (["fault", GPU_A, "wake-failed"], ["wake-failed"]),
+        (["unplug", GPU_A], ["gone"]),
     ]:
         sim(*command)
         mixed.expect_reasons(GPU_A, *reasons)

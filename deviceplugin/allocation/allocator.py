@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from deviceplugin.allocation import placement
 from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.allocation.nodes import NodeFinder, NotReady
+from deviceplugin.cards.holding import occupies_group
 from deviceplugin.discovery.names import variable
 from deviceplugin.health import checks
 from deviceplugin.host.attributes import trouble_from
@@ -123,7 +124,7 @@ class Allocator:
         if device.is_companion:
             return []
         members = [offers[i] for i in self._finder.group_members(device) if i in offers and i != device.id]
-        return [member for member in members if self._engine.node.would_occupy_group(member.device.id)]
+        return [member for member in members if occupies_group(self._engine.snapshot.functions.get(member.device.id))]
 
     def _check(self, offers: list[Offer], other_containers: list[Offer], mates: Mapping[str, list[Offer]]) -> None:
         claims = self._engine.claims

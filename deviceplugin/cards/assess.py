@@ -6,11 +6,11 @@ from typing import NamedTuple
 from deviceplugin.cards.record import Card, CardUse, Holders
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, occupancy
-from deviceplugin.health.assessor import Findings
+from deviceplugin.health.assessor import Findings, cordon_faults
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
 from deviceplugin.model import Device, Finding
-from deviceplugin.state.format import Fault
+from deviceplugin.state.format import Fault, KnownCard
 
 
 class Case(NamedTuple):
@@ -24,15 +24,20 @@ class Case(NamedTuple):
     holders: Holders
     busy_groups: Mapping[str, str]  # a GPU of each that is held, perhaps on another card
     just_released: frozenset[str]  # by their pods, whose VMs may not have closed them yet
+    known: KnownCard | None = None
+    concerns: tuple[Finding, ...] = ()
+    cordons: Mapping[str, str] = {}
+    excluded: bool = False
 
 
 def assess(address: str, case: Case) -> Card:
-    findings = Findings(case.seen, case.remembered, case.config)
-    found = {gpu.address: findings.of_gpu(gpu.address) for gpu in case.seen.gpus}
+    findings = Findings(case.seen, [*case.remembered, *cordon_faults(case.cordons)], case.config)
+    found = {key: findings.of_gpu(key) for key, function in case.seen.functions.items() if function.is_card}
     for device in case.devices.values():
         found[device.id] = findings.of_present(device) + findings.configured(_in_use(device, case))
     by_subject = {subject: tuple(listed) for subject, listed in found.items() if listed}
-    return Card(address, _use(address, case), case.seen, case.devices, by_subject, case.holders)
+    facts = case.holders, case.known, case.concerns, case.cordons, case.excluded
+    return Card(address, _use(address, case), case.seen, case.devices, by_subject, *facts)
 
 
 def open_by(device: Device, seen: Snapshot, idle_counts: occupancy.IdleCounts) -> str | None:
@@ -61,6 +66,8 @@ def _in_use(device: Device, case: Case) -> Iterator[Finding]:
 def _use(address: str, case: Case) -> CardUse:
     functions = case.seen.functions
     driver = functions[address].driver if address in functions else None
+    if case.known and case.known.missing_since is not None:
+        return CardUse.MISSING
     if any(one.mdev_capable or one.vgpu_type is not None for one in functions.values()):
         return CardUse.VGPU
     if is_vfio_driver(driver):

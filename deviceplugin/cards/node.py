@@ -2,14 +2,27 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from msgspec.structs import replace
 
+from deviceplugin.cards import holding
 from deviceplugin.cards.assess import Case, assess, open_by
-from deviceplugin.cards.observations import Cleared, Configured, Cordoned, Held, Observation, Polled, Reported, Scanned
+from deviceplugin.cards.history import History
+from deviceplugin.cards.observations import (
+    Cleared,
+    Configured,
+    Cordoned,
+    Forgotten,
+    Held,
+    Observation,
+    Polled,
+    Reported,
+    Scanned,
+)
 from deviceplugin.cards.record import Card, Holders
+from deviceplugin.cards.register import Register, as_device
+from deviceplugin.cards.sighting import Sighting, sight
 from deviceplugin.config.schema import Config
 from deviceplugin.discovery.devices import Discovery, as_passthrough
 from deviceplugin.discovery.pools import Pools
@@ -21,23 +34,11 @@ from deviceplugin.health.nvml_verdicts import NvmlVerdicts
 from deviceplugin.health.triage import Triage
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
-from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import COMPANION_CLASSES, Device
-from deviceplugin.state.format import Boot, Fault, State
+from deviceplugin.model import Device
+from deviceplugin.state.format import Boot, Fault, KnownCard, State
 
+_NOT_THERE = Sighting()
 _CLOSING_TAKES = 0.2  # from a pod's end to its VM's
-
-
-class _Known(NamedTuple):
-    """What follows from one card's snapshot and the configuration."""
-
-    seen: Snapshot
-    discovery: Discovery
-    devices: Mapping[str, Device]
-    gpus: list[Function]
-    for_nvml: list[str]
-    passed_through: list[str]
-    in_doubt: bool
 
 
 class Node:
@@ -61,12 +62,16 @@ class Node:
         self.holders = Holders()
         self.ledger = Ledger(state.boot, clock)
         self.triage = Triage(self.ledger)
+        self.history = History(state)
+        self._register = Register(state, products, self.history)
+        self._counted = False  # until the first scan, no card is missing
         self._name = name
         self._products = products
         self._clock = clock
         self._nvml = NvmlVerdicts(self.ledger)
         self._type_names = TypeNames(state.vgpu_type_names)
-        self._known: dict[str, _Known] = {}
+        self._sightings: dict[str, Sighting] = {}
+        self._discoveries: dict[str, Discovery] = {}
         self._card_of: dict[str, str] = {}  # by function and mdev
         self._read_at: Mapping[str, float] = {}
         self._released_at: dict[str, float] = {}  # open devices whose pods have just ended
@@ -75,26 +80,19 @@ class Node:
     @property
     def devices(self) -> Mapping[str, Mapping[str, Device]]:
         """By card."""
-        return {address: known.devices for address, known in self._known.items()}
+        return {address: one.devices for address, one in self._sightings.items()}
 
     @property
     def unsettled(self) -> set[str]:
         """What to read again soon, because only time will tell."""
-        return {address for address, known in self._known.items() if known.in_doubt}.union(self._released_at)
+        return {address for address, one in self._sightings.items() if one.in_doubt}.union(self._released_at)
 
     def gpus_for_nvml(self) -> tuple[str, ...]:
-        return tuple(sorted(gpu for known in self._known.values() for gpu in known.for_nvml))
+        return tuple(sorted(gpu for one in self._sightings.values() for gpu in one.for_nvml))
 
     def passed_through(self) -> list[str]:
         """The physical functions that are on a VFIO driver and not excluded."""
-        return [address for known in self._known.values() for address in known.passed_through]
-
-    def would_occupy_group(self, address: str) -> bool:
-        """Whether a holder of this function keeps the GPUs of its group from other VMs. A finished unbind ends that."""
-        function = self.snapshot.functions.get(address)
-        if function is None or function.pci_class in COMPANION_CLASSES:
-            return False
-        return bool(is_vfio_driver(function.driver) or function.vgpu_type or function.still_enabled or function.trouble)
+        return [address for one in self._sightings.values() for address in one.passed_through]
 
     def excludes(self, function: Function) -> bool:
         return self.pools.excludes(as_passthrough(function, {}))
@@ -107,6 +105,8 @@ class Node:
                 case Scanned(snapshot, read_at):
                     self._read_at = read_at
                     touched |= self._take_snapshot(snapshot)
+                    if touched or not self._counted:
+                        self._count_cards(touched)
                 case Reported(incident, at, history):
                     self.triage.take(incident, self.snapshot, self.config, history, at)
                 case Polled(reading):
@@ -124,20 +124,26 @@ class Node:
                 case Cleared(subjects):
                     for subject in subjects:
                         self.ledger.clear(subject)
+                case Forgotten(card):
+                    self._register.forget(card)
+                    self._count_cards()
         if revision != self._type_names.revision:  # one card can name another's vGPUs
             self._discover(self.snapshot.by_card())
         self._let_time_pass(touched, bool(touched) or any(isinstance(one, Reported) for one in observations))
 
     def assess(self, holders: Holders | None = None) -> Mapping[str, Card]:
         """By address. Only the cards whose cases have changed are worked out again."""
-        holders, boot = holders or self.holders, self.state.boot
-        remembered, (held, busy_groups) = self._remembered(), self._holders_by_card(holders)
-        nobody, assessed = replace(holders, by_device={}, whole_groups=frozenset()), {}
-        just_released = frozenset(self._released_at)
-        for address, known in self._known.items():
-            idle = {key: boot.idle_counts[key] for key in known.seen.uses if key in boot.idle_counts}
-            memory = remembered.get(address, []), held.get(address, nobody), busy_groups.get(address, {})
-            case = Case(known.seen, known.devices, idle, self.config, *memory, just_released)
+        holders, idle_counts = holders or self.holders, self.state.boot.idle_counts
+        remembered, cordons, assessed = self._remembered(), self._cordons_by_card(), {}
+        held = holding.by_card(holders, self.snapshot, self._card_of)
+        nobody, just_released = replace(holders, by_device={}, whole_groups=frozenset()), frozenset(self._released_at)
+        for address in sorted(self._sightings.keys() | (self.state.cards.keys() if self._counted else ())):
+            sighting = self._sightings.get(address, _NOT_THERE)
+            idle = {key: idle_counts[key] for key in sighting.seen.uses if key in idle_counts}
+            own, busy_groups = held.get(address, (nobody, {}))
+            memory = remembered.get(address, []), own, busy_groups, just_released
+            case = Case(sighting.seen, sighting.devices, idle, self.config, *memory)
+            case = self._with_past(case, address, sighting, cordons.get(address, {}))
             earlier = self._assessed.get(address)
             if earlier and earlier[0] == case:
                 assessed[address] = earlier
@@ -151,14 +157,14 @@ class Node:
         """Returns the cards that changed."""
         if snapshot is self.snapshot:
             return set()
-        self.snapshot, cards, known = snapshot, snapshot.by_card(), self._known
+        self.snapshot, cards, known = snapshot, snapshot.by_card(), self._sightings
         touched = {address for address in known if cards.get(address) is not known[address].seen}
         for address in touched:
             for member in (*known[address].seen.functions, *known[address].seen.mdevs):
                 if self._card_of.get(member) == address:
                     del self._card_of[member]
             if address not in cards:
-                del known[address]
+                del known[address], self._discoveries[address]
         self.ledger.reconcile(snapshot)
         return touched | self._discover(
             {key: seen for key, seen in cards.items() if key in touched or key not in known}
@@ -166,21 +172,48 @@ class Node:
 
     def _discover(self, cards: Mapping[str, Snapshot]) -> set[str]:
         for address, seen in cards.items():
-            earlier, gpus = self._known.get(address), seen.gpus
-            discovery = earlier.discovery if earlier else Discovery(self._products, self._type_names)
-            for_nvml = [gpu.address for gpu in gpus if gpu.driver == NVIDIA_DRIVER and not self.excludes(gpu)]
-            devices = discovery.devices(seen, self.config)
-            physical = (devices[key] for key, one in seen.functions.items() if key in devices and not one.physfn)
-            passed = [device.id for device in physical if not self.pools.excludes(device)]
-            self._known[address] = _Known(seen, discovery, devices, gpus, for_nvml, passed, seen.in_doubt)
+            discovery = self._discoveries.setdefault(address, Discovery(self._products, self._type_names))
+            self._sightings[address] = sight(address, seen, discovery.devices(seen, self.config), self.pools)
             self._card_of |= dict.fromkeys((*seen.functions, *seen.mdevs), address)
         return set(cards)
+
+    def _count_cards(self, changed: Set[str] | None = None) -> None:
+        """The cards that have not `changed` are left as they are."""
+        read = {
+            key: one for key, one in self._sightings.items() if not one.unread and (changed is None or key in changed)
+        }
+        present = [(one.card, one.devices) for one in read.values() if one.card]
+        as_they_are = {key for key, one in self._sightings.items() if key not in read and (one.card or one.unread)}
+        for address in self._register.count(present, as_they_are):
+            self.ledger.forget_past(address)
+        self._counted = True
+
+    def _with_past(self, case: Case, address: str, sighting: Sighting, cordoned: Mapping[str, str]) -> Case:
+        card, cordons = self.state.cards.get(address), {**sighting.cordons, **cordoned}
+        if card and card.missing_since is not None and (why := self.pools.cordon_of(as_device(card))):
+            cordons.setdefault(address, why)
+        if card is None or self._is_excluded(card):
+            return case._replace(known=card, cordons=cordons, excluded=card is not None)
+        serves = sighting.unread or any(not device.is_companion for device in sighting.devices.values())
+        concerns = tuple(self._register.concerns(address, serves, self.config.timings.warning_lasts))
+        return case._replace(known=card, cordons=cordons, concerns=concerns)
+
+    def _is_excluded(self, card: KnownCard) -> bool:
+        return bool(self.config.exclude) and self.pools.excludes(as_device(card))
+
+    def _cordons_by_card(self) -> Mapping[str, Mapping[str, str]]:
+        by_card: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for subject, cordon in self.state.cordons.items():
+            by_card[self._card_of.get(subject, subject)][subject] = cordon.reason
+        return by_card
 
     def _take_reading(self, reading: Reading) -> None:
         gpu = self.snapshot.functions.get(reading.gpu)
         if gpu and gpu.driver == NVIDIA_DRIVER:
             self._nvml.take(reading)
             self._type_names.learn(gpu, reading.vgpu_types)
+            if self._register.learn(gpu, reading.identity):
+                self._count_cards()
 
     def _let_time_pass(self, touched: set[str], news: bool) -> None:
         boot, timings = self.state.boot, self.config.timings
@@ -194,8 +227,8 @@ class Node:
         # A card that has not changed can be failing only if something is remembered of it.
         remembered, faulty = self._remembered(), set[flapping.Scope]()
         flapped = {self._card_of.get(record.subject) for record in boot.flapping}
-        for address in self._known.keys() & {*touched, *remembered, *flapped}:
-            faulty |= Findings(self._known[address].seen, remembered.get(address, ()), self.config).failing()
+        for address in self._sightings.keys() & {*touched, *remembered, *flapped}:
+            faulty |= Findings(self._sightings[address].seen, remembered.get(address, ()), self.config).failing()
         flapping.note_faulty(boot, faulty, timings, self._clock())
         self._released_at = {key: at for key, at in self._released_at.items() if self._may_be_closing(key, at)}
 
@@ -205,38 +238,25 @@ class Node:
     def _may_be_closing(self, device_id: str, released_at: float) -> bool:
         """Only a read from after the pod's end shows that its VM has outlived it."""
         address = self._card_of.get(device_id, "")
-        known = self._known.get(address)
-        if known is None or device_id not in known.devices or self._read_at[address] >= released_at + _CLOSING_TAKES:
+        one = self._sightings.get(address)
+        if one is None or device_id not in one.devices or self._read_at[address] >= released_at + _CLOSING_TAKES:
             return False
-        return open_by(known.devices[device_id], known.seen, self.state.boot.idle_counts) is not None
+        return open_by(one.devices[device_id], one.seen, self.state.boot.idle_counts) is not None
 
     def _gpus(self) -> list[Function]:
-        return [gpu for known in self._known.values() for gpu in known.gpus]
+        return [gpu for one in self._sightings.values() for gpu in one.gpus]
 
     def _remembered(self) -> Mapping[str, list[Fault]]:
         by_card = defaultdict(list)
-        for fault in recall(self.state.boot, self.state.cordons, self._gpus(), self.config, self._clock()):
+        boot, cards = self.state.boot, self.state.cards
+        dead = {record.subject for record in boot.flapping if record.faulty}
+        ignored = {
+            key for key, card in cards.items() if (key in dead or card.missing_since) and self._is_excluded(card)
+        }
+        for fault in (
+            *recall(boot, self._gpus(), self.config, self._clock()),
+            *self._register.switch_warnings(dead, ignored),
+        ):
             if address := self._card_of.get(fault.subject):
                 by_card[address].append(fault)
         return by_card
-
-    def _holders_by_card(self, holders: Holders) -> tuple[Mapping[str, Holders], Mapping[str, Mapping[str, str]]]:
-        """A holder concerns its device's card, and every card that shares the device's group."""
-        concerning: defaultdict[str, list[str]] = defaultdict(list)
-        busy_groups: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for device_id in holders.by_device.keys() & self._card_of.keys():
-            function = self.snapshot.functions.get(device_id)
-            group = (device_id, *(function.mates if function else ()))
-            for address in {self._card_of[member] for member in group if member in self._card_of}:
-                concerning[address].append(device_id)
-                if function and function.group and self.would_occupy_group(device_id):
-                    busy_groups[address][function.group] = max(device_id, busy_groups[address].get(function.group, ""))
-        held = {
-            address: replace(
-                holders,
-                by_device={key: holders.by_device[key] for key in sorted(ids)},
-                whole_groups=holders.whole_groups.intersection(ids),
-            )
-            for address, ids in concerning.items()
-        }
-        return held, busy_groups

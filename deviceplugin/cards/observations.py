@@ -58,4 +58,10 @@ class Cleared(NamedTuple):
     subjects: frozenset[str]
 
 
-Observation = Scanned | Reported | Polled | Held | Configured | Cordoned | Cleared
+class Forgotten(NamedTuple):
+    """The operator no longer expects this card to be there, or to serve."""
+
+    card: str
+
+
+Observation = Scanned | Reported | Polled | Held | Configured | Cordoned | Cleared | Forgotten

@@ -5,8 +5,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 from deviceplugin.model import Device, Finding, Holder
+from deviceplugin.state.format import KnownCard
 
 
 class CardUse(StrEnum):
@@ -16,6 +17,7 @@ class CardUse(StrEnum):
     VGPU = "vgpu"
     HOST = "host"  # on a driver that gives nothing to VMs
     NONE = "none"  # on no driver, or unreadable
+    MISSING = "missing"
 
 
 class Holders(Struct, frozen=True):
@@ -39,6 +41,10 @@ class Card(Struct, frozen=True):
     devices: Mapping[str, Device]  # what a VM could be given, sound or not
     findings: Mapping[str, tuple[Finding, ...]]  # by device, and by the address of a GPU that is no device itself
     holders: Holders  # of its devices, and of those that share their groups
+    known: KnownCard | None = None  # its identity and its past; None only while it has never been readable
+    concerns: tuple[Finding, ...] = ()  # about the card itself: that it is missing, swapped or idle
+    cordons: Mapping[str, str] = {}  # the reasons, by the card's or a device's ID
+    excluded: bool = False
 
     def working(self) -> Iterator[Device]:
         """The devices that a VM has, or could have, the use of."""
@@ -46,3 +52,24 @@ class Card(Struct, frozen=True):
             held = self.holders.may_hold(device_id)
             if not any(found.withdraws(held) for found in self.findings.get(device_id, ())):
                 yield device
+
+    @property
+    def was_moved_to_host(self) -> bool:
+        """From passthrough to NVIDIA's driver, as for containers."""
+        return (
+            self.use is CardUse.HOST
+            and self.known is not None
+            and self.known.served == CardUse.HOST
+            and self._on_nvidia
+        )
+
+    @property
+    def _on_nvidia(self) -> bool:
+        return (self.seen.functions[self.address].driver or "").startswith(NVIDIA_DRIVER)
+
+    def has_moved_on_from(self, lost: Device) -> bool:
+        """Whether it now works at something other than what this lost device was part of."""
+        if self.use is CardUse.HOST:
+            return self.was_moved_to_host
+        uses = {(one.kind, one.vgpu_type) for one in self.devices.values() if not one.is_companion}
+        return (lost.kind, lost.vgpu_type) not in uses and any(not one.is_companion for one in self.working())

@@ -34,8 +34,8 @@ def _tell(request: Request, where: dict[str, Any]) -> None:
 def cordon(device: str, reason: str, **where: Any) -> None:
     """Take a device, or a whole GPU, out of service.
 
-    ID is a PCI address or a vGPU's UUID. A running VM is left alone: its device is withdrawn when
-    its pod ends. The cordon survives restarts and reboots.
+    ID is a PCI address, a vGPU's UUID, or a card's slot or serial. A running VM is left alone: its
+    device is withdrawn when its pod ends. The cordon survives restarts and reboots.
     """
     _tell(Request("cordon", device, reason), where)
 
@@ -55,9 +55,29 @@ def clear(device: str, **where: Any) -> None:
     """Forget a device's or GPU's latched faults.
 
     This also ends a hold-down and allows more repair tries. If there is nothing of that kind, it
-    declares that the pod named in the kubelet's checkpoint has ended: be sure that it has.
+    does what release does.
     """
     _tell(Request("clear", device), where)
+
+
+@click.command()
+@click.argument("device", metavar="ID")
+@state_options
+def release(device: str, **where: Any) -> None:
+    """Drop a stale entry of the kubelet's checkpoint.
+
+    This declares that the device's pod has ended. It is refused if the host shows the device to be
+    open. For a vGPU, only a plugin that sees the node's processes can tell.
+    """
+    _tell(Request("release", device), where)
+
+
+@click.command()
+@click.argument("device", metavar="ID")
+@state_options
+def forget(device: str, **where: Any) -> None:
+    """Stop expecting a card that is missing, or that no longer serves VMs."""
+    _tell(Request("forget", device), where)
 
 
 @click.group()

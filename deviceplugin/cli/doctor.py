@@ -16,8 +16,8 @@ from deviceplugin.doctor.survey import survey
 def doctor(output: str, **options: Any) -> None:
     """Say why this node offers no GPUs, or why its VMs will not start.
 
-    It works with or without a daemon, and changes no device. The commands that it prints are for the
-    node. Exit status: 0 all passed, 1 a problem, 3 no problem but a check could not be made.
+    It works with or without a daemon, and changes no device. It says where each command that it prints
+    is to be run. Exit status: 0 all passed, 1 a problem, 3 no problem but a check could not be made.
     """
     with input_errors():
         finish_with(examine(survey(settings_from(**options), use_nvml=True)), output)

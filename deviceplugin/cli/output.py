@@ -1,25 +1,24 @@
 """Printing that several commands share."""
 
-import json
 import shutil
 import textwrap
 from collections.abc import Sequence
 from typing import NoReturn
 
 import click
-import msgspec
 
-from deviceplugin.config.values import plain
+from deviceplugin.config.values import as_json
 from deviceplugin.doctor.result import Result
 from deviceplugin.text import printable
 
 _MARKS = {"ok": ("ok     ", "green"), "problem": ("PROBLEM", "red"), "unknown": ("UNKNOWN", "yellow")}
+_MARKS["warning"] = "WARNING", "yellow"
+_PLACES = {"node": "On the node, as root", "pod": "In the plugin's pod", "cluster": "Wherever kubectl works"}
 _EXIT_UNKNOWN = 3
 
 
 def print_json(value: object, indent: int | None = 2) -> None:
-    # Unlike msgspec, json escapes the C1 controls that a terminal would obey.
-    click.echo(json.dumps(msgspec.to_builtins(value, enc_hook=plain), indent=indent))
+    click.echo(as_json(value, indent))
 
 
 def wrapped(text: str, first: str, rest: str | None = None) -> str:
@@ -33,12 +32,16 @@ def finish_with(results: Sequence[Result], output: str) -> NoReturn:
     if output == "json":
         print_json({"ok": set(outcomes) <= {"ok"}, "results": results})
     else:
-        for result in sorted(results, key=lambda result: result.outcome != "ok"):
-            mark, colour = _MARKS[result.outcome]
+        for result in sorted(results, key=lambda result: (result.outcome != "ok", result.warning)):
+            mark, colour = _MARKS["warning" if result.warning else result.outcome]
             click.echo(f"{click.style(mark, fg=colour)} {result.check}")
             for line in filter(None, (result.evidence, result.advice)):
                 click.echo(wrapped(line, " " * 8))
-            if result.fix:
-                click.echo(f"        $ {printable(result.fix)}")  # one line, to be pasted
+            for place, command in (
+                (_PLACES[result.where], result.fix),
+                (f"Then {_PLACES['pod'].lower()}", result.then),
+            ):
+                if command:
+                    click.echo(f"        {place}:\n        $ {printable(command)}")  # one line, to be pasted
         click.echo(f"\nProblems: {outcomes.count('problem')}. Could not be checked: {outcomes.count('unknown')}.")
     raise SystemExit(1 if "problem" in outcomes else _EXIT_UNKNOWN if "unknown" in outcomes else 0)

@@ -160,6 +160,13 @@ def fault(device: str, kind: str) -> None:
         faults.count_aer_error(_node(), device, kind.removeprefix("aer-"))
 
 
+@sim.command()
+@_device
+def unplug(device: str) -> None:
+    """Take a card out of the machine, so that no rescan finds it."""
+    _node().unplug(_node().part(device).address)
+
+
 @sim.command("pcie-error")
 @_device
 @click.option("--fatal", is_flag=True, help="The kernel then resets the link.")

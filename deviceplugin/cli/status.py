@@ -17,7 +17,13 @@ _WATCH_EVERY = 0.5
 
 @click.command()
 @click.option("--watch", "-w", is_flag=True, help="Show it again on each change; as JSON, one line each.")
-@click.option("--all", "-a", "everything", is_flag=True, help="Give each free, Healthy vGPU a line of its own.")
+@click.option(
+    "--all",
+    "-a",
+    "everything",
+    is_flag=True,
+    help="Give each free, Healthy vGPU a line of its own, and show every card.",
+)
 @output_option("text", "json")
 @state_options
 def status(watch: bool, everything: bool, output: str, **where: Any) -> None:

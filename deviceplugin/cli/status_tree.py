@@ -8,10 +8,20 @@ import click
 from deviceplugin.cli.output import wrapped
 from deviceplugin.host.nvml.messages import PAUSED
 from deviceplugin.model import Kind
-from deviceplugin.report.status import DeviceStatus, FindingStatus, HolderStatus, Status
+from deviceplugin.reasons import CORDONED
+from deviceplugin.report.status import CordonStatus, DeviceStatus, FindingStatus, HolderStatus, Status
 from deviceplugin.text import printable
 
 _FOLD_FROM = 5
+_LABELS = {
+    "slot": "slot",
+    "board_serial": "board serial (for an RMA)",
+    "pcie_serial": "PCIe serial",
+    "uuid": "UUID",
+    "part_number": "part number",
+    "vbios": "VBIOS",
+    "driver_version": "driver",
+}
 
 
 def render(status: Status, everything: bool) -> Iterator[str]:
@@ -34,7 +44,8 @@ def render(status: Status, everything: bool) -> Iterator[str]:
         yield from _findings(status.not_offered, "  ")
     if status.cordons:
         yield "\n" + click.style("Cordons", bold=True)
-        yield from (wrapped(f"{c.id} since {c.since}: {c.reason}", "  ", "    ") for c in status.cordons)
+        yield from (wrapped(f"{c.id} {_origin(c)}: {c.reason}", "  ", "    ") for c in status.cordons)
+    yield from _cards(status, everything)
     yield "\n" + click.style("Sources", bold=True)
     for state in ("working", "idle", "off"):
         if names := [source.source for source in status.sources if source.state == state]:
@@ -46,6 +57,23 @@ def render(status: Status, everything: bool) -> Iterator[str]:
         yield "\n" + click.style("Tasks that have failed", bold=True)
         for task in troubled:
             yield wrapped(f"{task.name}, restarted {task.restarts} times: {task.last_error}", f"  {task.state:<11}")
+
+
+def _origin(cordon: CordonStatus) -> str:
+    return f"since {cordon.since}" if cordon.since else "by the configuration"
+
+
+def _cards(status: Status, everything: bool) -> Iterator[str]:
+    """Which card it is matters when something is wrong with it."""
+    cards = [card for card in status.cards if everything or card.findings]
+    if cards:
+        yield "\n" + click.style("Cards", bold=True) + ("" if everything else " with a finding (--all shows the rest)")
+    for card in cards:
+        facts = (f"{label} {value}" for name, label in _LABELS.items() if (value := getattr(card.identity, name)))
+        use = f"missing since {card.missing_since}" if card.missing_since else card.use
+        yield wrapped(
+            ", ".join(filter(None, (card.identity.model, use, *facts))), f"  {printable(card.address)}  ", "    "
+        )
 
 
 def _vgpus(gpu: str, devices: list[DeviceStatus], everything: bool) -> Iterator[str]:
@@ -77,7 +105,8 @@ def _device(device: DeviceStatus, indent: str, place: str, said: Sequence[Findin
 def _findings(findings: Sequence[FindingStatus], indent: str) -> Iterator[str]:
     for found in findings:
         yield wrapped(f"{found.reason}: {found.message}", indent, indent + "  ")
-        yield wrapped(found.remedy, indent + "  > ")
+        if not found.planned or found.reason == CORDONED:
+            yield wrapped(found.remedy, indent + "  > ")
 
 
 def _holder(holder: HolderStatus) -> str:

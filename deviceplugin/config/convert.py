@@ -62,15 +62,15 @@ def _section(node: Node, kind: type[Struct], key: str) -> Struct:
         if name not in known:
             raise _error(child, path, f"unknown key; did you mean {nearest(name, known)!r}?")
         # An empty key in a selector would silently widen it.
-        if kind is Selector and not child.value:
+        if issubclass(kind, Selector) and not child.value:
             raise _error(child, path, "it has no value")
         if child.value is not None:
             values[known[name].name] = convert(child, known[name].type, path)
     for name, field in known.items():
         if field.required and field.name not in values:
             raise _error(node, key, f"{name!r} is missing")
-    if kind is Selector and not values:
-        raise _error(node, key, f"it selects nothing; give one of {', '.join(known)}")
+    if issubclass(kind, Selector) and not values.keys() & Selector.__struct_fields__:
+        raise _error(node, key, f"it selects nothing; give one of {', '.join(Selector.__struct_encode_fields__)}")
     return kind(**values)
 
 

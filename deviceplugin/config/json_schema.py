@@ -49,5 +49,5 @@ def _section(kind: type[Struct]) -> dict[str, Any]:
         "properties": properties,
         "additionalProperties": False,
         **({"required": required} if required else {}),
-        **({"minProperties": 1} if kind is Selector else {}),
+        **({"minProperties": 1 + len(required)} if issubclass(kind, Selector) else {}),
     }

@@ -5,7 +5,7 @@ from pathlib import Path
 from deviceplugin import reasons
 from deviceplugin.config import yaml_text
 from deviceplugin.config.convert import convert
-from deviceplugin.config.schema import CONFIGURABLE_REASONS, Config, ConfigError
+from deviceplugin.config.schema import CONFIGURABLE_REASONS, MAX_REASON, Config, ConfigError
 from deviceplugin.files import read_regular
 from deviceplugin.text import cause, nearest
 
@@ -27,6 +27,9 @@ def parse(text: str) -> Config:
     config: Config = convert(documents[0], Config) if documents else Config()
     _check_reasons(config)
     _check_pools(config)
+    for index, rule in enumerate(config.cordon):
+        if not rule.reason.strip() or len(rule.reason) > MAX_REASON:
+            raise ConfigError(f"cordon[{index}].reason: it must have 1 to {MAX_REASON} characters")
     return config
 
 

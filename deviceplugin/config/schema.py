@@ -18,6 +18,7 @@ from deviceplugin.reasons import Severity
 
 RepairMode = Literal["off", "dry-run", "on"]
 NvmlMode = Literal["on", "poll-only", "off"]
+MAX_REASON = 500  # characters, for a cordon
 CONFIGURABLE_REASONS = tuple(code for code in reasons.REASONS if reasons.configurable(code))
 
 
@@ -37,6 +38,12 @@ class Selector(_Section, frozen=True):
     pci_class: tuple[PciClass, ...] = field(default=(), name="class")
     vgpu_type: tuple[Glob, ...] = ()
     node: tuple[Glob, ...] = ()
+
+
+class CordonRule(Selector, frozen=True, kw_only=True):
+    """A selector for what to take out of service, with the reason."""
+
+    reason: str
 
 
 class Pool(_Section, frozen=True):
@@ -89,3 +96,4 @@ class Config(_Section, frozen=True):
     vfio_nodes: Literal["group", "cdev", "both"] = "both"
     vgpu_placement: Literal["pack", "spread"] = "pack"
     vgpu_type_names: Annotated[dict[PciId, dict[int, str]], "Names of SR-IOV vGPU types, by PCI ID and type ID."] = {}
+    cordon: tuple[CordonRule, ...] = ()

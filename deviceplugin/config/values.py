@@ -1,7 +1,10 @@
 """The kinds of value that people type, each with a forgiving parser and its JSON Schema."""
 
+import json
 import re
 from typing import Any, ClassVar, Self
+
+import msgspec
 
 from deviceplugin.model import COMPANION_CLASSES
 
@@ -130,3 +133,8 @@ class ResourceName(str):
 def plain(value: object) -> str | float:
     """One of the values above, as JSON can hold it."""
     return float(value) if isinstance(value, float) else str(value)
+
+
+def as_json(value: object, indent: int | None = 2) -> str:
+    """Unlike msgspec, json escapes the C1 controls that a terminal would obey."""
+    return json.dumps(msgspec.to_builtins(value, enc_hook=plain), indent=indent)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from deviceplugin import logs
 from deviceplugin.allocation.allocator import Allocator
+from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.cards.observations import Configured, Observation, Polled
 from deviceplugin.config.cautions import cautions
 from deviceplugin.config.settings import Settings
@@ -24,10 +25,11 @@ from deviceplugin.inventory.kubelet_lists import KubeletLists
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.kubelet.endpoints import Endpoints
 from deviceplugin.kubelet.lock import NodeLock
-from deviceplugin.model import Coverage, Inventory
+from deviceplugin.model import Coverage, Device, Inventory
 from deviceplugin.report import status
 from deviceplugin.report.admin import AdminServer, Reply, Request
 from deviceplugin.report.changes import CoverageLog, Transition, log_changes
+from deviceplugin.report.chronicle import Chronicle
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.state.store import Store, make_directory
 from deviceplugin.tasks import Supervisor
@@ -75,12 +77,16 @@ class Daemon:
         self.endpoints = Endpoints(settings.plugin_dir, allocator, telemetry, tasks)
         self._lists = KubeletLists(self.endpoints)
         self._admin = AdminServer(settings.state_dir, self._command)
-        self._subscribers: list[Callable[[Inventory, Sequence[Transition]], None]] = [telemetry.changed]
+        chronicle = Chronicle(state, engine.node.history)
+        self._subscribers: list[Callable[[Inventory, Sequence[Transition]], None]] = [
+            lambda inventory, _: chronicle.changed(inventory),
+            telemetry.changed,
+        ]
         self._cluster = None
         if settings.kube_api and settings.node_name:
             from deviceplugin.report.cluster import ClusterReporter
 
-            self._cluster = ClusterReporter(settings.node_name, tasks)
+            self._cluster = ClusterReporter(settings.node_name, tasks, state)
             self._subscribers.append(self._cluster.changed)
         self._coverage_log = CoverageLog()
         self._published: Inventory | None = None
@@ -211,6 +217,10 @@ class Daemon:
         self._readings.append(Polled(reading))
         self._news.set()
 
+    def _is_open(self, device: Device) -> object:
+        node = self.engine.node
+        return LastLook(self._settings.paths).open_elsewhere(device, node.snapshot, node.state.boot.idle_counts)
+
     async def _command(self, request: Request) -> Reply:
         engine = self.engine
         if request.command == "status":
@@ -219,7 +229,9 @@ class Daemon:
                 True, status=status.describe(engine, self._settings.node_name, problems, self.sources(), tasks)
             )
         try:
-            message = commands.carry_out(engine, request)
+            if request.command == "history":
+                return Reply(True, history=commands.history(engine, request.id))
+            message = commands.carry_out(engine, request, self._is_open)
         except commands.CommandError as error:
             return Reply(False, str(error))
         self._publish()

@@ -71,7 +71,7 @@ class RepairService:
         function = node.snapshot.functions.get(gpu)
         try:
             plan = plan_for(gpu, node.state.boot, node.snapshot, node.holders.may_hold)
-            if plan and gpu in node.state.cordons:
+            if plan and (gpu in node.state.cordons or ((card := node.assess().get(gpu)) and gpu in card.cordons)):
                 raise Forbidden("it is cordoned")
             if plan and function and node.excludes(function):
                 raise Forbidden("it is excluded")
@@ -121,6 +121,9 @@ class RepairService:
             _log.error("repair failed: %s", failure, extra=about)
         else:
             _log.info("repair succeeded", extra=about)
+        self._node.history.note(
+            plan.gpu, "repair", f"{plan.describe()}: {f'failed: {failure}' if failure else 'succeeded'}"
+        )
         self._telemetry.repaired("failed" if failure else "succeeded")
         tries.next_at = time.monotonic() + timings.repair_backoff * _BACKOFF_GROWTH ** (tries.count - 1)
         self._needed_since.pop(plan.gpu, None)  # so that a scan comes before any next try

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from deviceplugin.config.schema import Config, Pool, Selector
+from deviceplugin.config.schema import Config, CordonRule, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName
 from deviceplugin.model import Device
 
@@ -27,6 +27,7 @@ class Pools:
         node = [(node_name or "").lower()]
         self._exclusions = [selector for selector in config.exclude if _any_fits(selector.node, node)]
         self._pools = [pool for pool in config.pools if _any_fits(pool.match.node, node)]
+        self._cordons = [rule for rule in config.cordon if _any_fits(rule.node, node)]
         self._names = {*(pool.name for pool in config.pools), *config.aliases.values()}
         self._candidates = functools.lru_cache(maxsize=1024)(self._narrow)
 
@@ -45,10 +46,15 @@ class Pools:
         selectors = self._candidates(_model(device))[0] if self._exclusions else ()
         return any(_any_fits(selector.address, _addresses(device)) for selector in selectors)
 
+    def cordon_of(self, device: Device) -> str | None:
+        """The reason, if the configuration cordons it."""
+        rules = self._candidates(_model(device))[2] if self._cordons else ()
+        return next((rule.reason.strip() for rule in rules if _any_fits(rule.address, _addresses(device))), None)
+
     def names(self) -> set[str]:
         return set(self._names)
 
-    def _narrow(self, model: _Model) -> tuple[list[Selector], list[Pool]]:
+    def _narrow(self, model: _Model) -> tuple[list[Selector], list[Pool], list[CordonRule]]:
         """Those that fit in everything but the slot and function, which is all that is left to ask of a device."""
         types = [Glob.parse(name) for name in model.types if name and name.strip()]
 
@@ -60,7 +66,8 @@ class Pools:
                 and _any_fits(selector.vgpu_type, types)
             )
 
-        return list(filter(fits, self._exclusions)), [pool for pool in self._pools if fits(pool.match)]
+        pools = [pool for pool in self._pools if fits(pool.match)]
+        return list(filter(fits, self._exclusions)), pools, list(filter(fits, self._cordons))
 
 
 def _addresses(device: Device) -> list[str]:

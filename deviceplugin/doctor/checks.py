@@ -2,35 +2,31 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from deviceplugin import addresses, files, reasons
-from deviceplugin.doctor.fixes import ENABLE_IOMMU, fix_for
+from deviceplugin.cards.record import CardUse
+from deviceplugin.doctor.advice import add_parameters, advise, enable_iommu
+from deviceplugin.doctor.platform import describe_host, kernel_parameters, read_text
 from deviceplugin.doctor.result import Result, problem, unknown
+from deviceplugin.doctor.situation import Situation
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
-from deviceplugin.host.nvml import operator
 from deviceplugin.host.nvml.messages import LEFT_ALONE, MISMATCH, NO_PERMISSION
-from deviceplugin.host.snapshot import NVIDIA_DRIVER
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.kubelet import checkpoint, sockets
 from deviceplugin.kubelet.contract import KUBELET_SOCKET, OTHER_PLUGIN
 from deviceplugin.model import Coverage, Kind
+from deviceplugin.reasons import Action
+from deviceplugin.report.status import FindingStatus
 from deviceplugin.text import cause, some
 
-_INTENDED = (reasons.EXCLUDED, reasons.CORDONED, reasons.GROUP_IN_USE)
 _VGPU_MANAGER = "nvidia-vgpu-mgr"
 _HYPERVISOR_HINT = (
     "This node is itself a VM. Its hypervisor must map the GPU's large BARs (on VMware, set "
     "pciPassthru.use64bitMMIO and 64bitMMIOSizeGB) and may need to hide itself from the driver."
 )
-
-
-def _text(path: Path) -> str | None:
-    try:
-        return files.read_regular(path, 1 << 16).decode(errors="replace").strip()
-    except OSError:
-        return None
 
 
 def _source(survey: Survey, name: str) -> Coverage:
@@ -46,57 +42,94 @@ def _iommu(survey: Survey) -> Iterator[Result]:
         groups = sysfs.names(paths.iommu_groups)
         members = (member for group in groups for member in sysfs.names(paths.iommu_groups / group / "devices"))
         if not any(map(addresses.is_address, members)):
-            evidence = f"no PCI device has an IOMMU group; kernel command line: {_text(paths.proc / 'cmdline')}"
-            yield problem("iommu", evidence, ENABLE_IOMMU, "Enable VT-d, AMD-Vi or the SMMU in the firmware too.")
+            evidence = (
+                f"no PCI device has an IOMMU group; kernel parameters: {kernel_parameters(survey.settings) or 'none'}"
+            )
+            yield Result("iommu", "problem", evidence, *enable_iommu(describe_host(survey.settings)))
+
+
+def _problems(survey: Survey) -> list[FindingStatus]:
+    findings = (*survey.status.not_offered, *(found for device in survey.status.devices for found in device.findings))
+    return list({(f.reason, f.message): f for f in findings if not f.planned and f.action != Action.NONE}.values())
+
+
+def _advised(survey: Survey, findings: Iterable[FindingStatus]) -> Iterator[Result]:
+    host = describe_host(survey.settings)
+    for found in findings:
+        advice = advise(found, Situation(survey, host, found.subject))
+        if host.in_vm and found.reason in (reasons.NO_HANDLE, reasons.NVML_NO_ANSWER):
+            advice = advice._replace(advice=f"{advice.advice} {_HYPERVISOR_HINT}")
+        yield Result(found.reason, "problem", found.message, *advice)
 
 
 def _devices(survey: Survey) -> Iterator[Result]:
-    findings = [found for device in survey.status.devices for found in device.findings]
-    in_vm = "hypervisor" in (_text(survey.settings.paths.proc / "cpuinfo") or "").split()
-    for found in {(f.reason, f.message): f for f in (*survey.status.not_offered, *findings)}.values():
-        if found.reason not in (*_INTENDED, reasons.PCI_DOMAIN):
-            hint = in_vm and found.reason in (reasons.NO_HANDLE, reasons.NVML_NO_ANSWER)
-            advice = f"{found.remedy} {_HYPERVISOR_HINT}" if hint else found.remedy
-            yield problem(found.reason, found.message, fix_for(found, survey.snapshot), advice)
+    return _advised(survey, (found for found in _problems(survey) if found.reason != reasons.PCI_DOMAIN))
+
+
+def _domains(survey: Survey) -> Iterator[Result]:
+    return _advised(survey, (found for found in _problems(survey) if found.reason == reasons.PCI_DOMAIN))
+
+
+def _swaps(survey: Survey) -> Iterator[Result]:
+    for found in survey.status.not_offered:
+        if found.reason == reasons.CARD_REPLACED:
+            yield Result(found.reason, "ok", found.message, advice=found.remedy, warning=True)
+
+
+def _shared_groups(survey: Survey) -> Iterator[Result]:
+    managed = {card.address for card in survey.status.cards if not card.excluded and card.use != CardUse.VGPU}
+    groups: dict[str, list[str]] = {}
+    for address, function in sorted(survey.snapshot.functions.items()):
+        if address in managed and function.group:
+            groups.setdefault(function.group, []).append(address)
+    advice = "Only one VM at a time can use them. Request them together, or enable ACS to split the group."
+    for group, cards in groups.items():
+        if len(cards) > 1:
+            evidence = f"{some(cards, limit=8)} share IOMMU group {group}"
+            yield Result("shared-iommu-group", "ok", evidence, advice=advice, warning=True)
 
 
 def _boot_display(survey: Survey) -> Iterator[Result]:
-    if "sysfb_init" in (_text(survey.settings.paths.proc / "cmdline") or ""):
+    if "sysfb_init" in kernel_parameters(survey.settings):
         return
     for device in survey.status.devices:
         boot_vga = survey.settings.paths.pci_devices / device.id / "boot_vga"
-        if device.kind is Kind.PASSTHROUGH and _text(boot_vga) == "1":
-            yield problem(
-                "boot-display",
-                f"{device.id} is the boot display, so the host's console may hold its memory",
-                "grubby --update-kernel=ALL --args=initcall_blacklist=sysfb_init && reboot",
-                "Or boot from another display, or exclude this GPU in the configuration.",
-            )
+        if device.kind is Kind.PASSTHROUGH and read_text(boot_vga) == "1":
+            fix, words, *_ = add_parameters(describe_host(survey.settings), "initcall_blacklist=sysfb_init")
+            evidence = f"{device.id} is the boot display, so the host's console may hold its memory"
+            yield problem("boot-display", evidence, fix, f"{words} Or boot from another display, or exclude this GPU.")
+
+
+def _managed(survey: Survey) -> list[Function]:
+    excluded = {card.address for card in survey.status.cards if card.excluded}
+    excluded.update(found.subject for found in survey.status.not_offered if found.reason == reasons.EXCLUDED)
+    return [function for function in survey.snapshot.functions.values() if function.card not in excluded]
 
 
 def _vgpu_manager(survey: Survey) -> Iterator[Result]:
-    if not any(f.mdev_capable or f.vgpu_type is not None for f in survey.snapshot.functions.values()):
+    if not any(f.mdev_capable or f.vgpu_type is not None for f in _managed(survey)):
         yield Result("vgpu-manager", "ok", "not needed: no GPU here can host vGPUs")
         return
     proc = survey.settings.paths.proc
-    running = {_text(proc / pid / "comm") for pid in sysfs.names(proc) if pid.isdigit()}
+    running = {read_text(proc / pid / "comm") for pid in sysfs.names(proc) if pid.isdigit()}
     if _VGPU_MANAGER in running:
         return
     if "kthreadd" in running:  # only the host's PID namespace has it
-        # The GPU Operator runs it in a pod, where systemd does not know it.
-        validations = operator.validations(survey.settings.driver_root)
-        in_pod = validations is not None and not (validations / "host-vgpu-manager-ready").exists()
-        fix = "kubectl get pods -A -o wide | grep vgpu-manager" if in_pod else f"systemctl start {_VGPU_MANAGER}"
-        yield problem("vgpu-manager", f"no {_VGPU_MANAGER} process is running", fix)
+        evidence = f"no {_VGPU_MANAGER} process is running"
+        if describe_host(survey.settings).operator:  # it runs in a pod, where systemd does not know it
+            yield Result(
+                "vgpu-manager", "problem", evidence, "kubectl get pods -A -o wide | grep vgpu-manager", where="cluster"
+            )
+        else:
+            yield problem("vgpu-manager", evidence, f"systemctl start {_VGPU_MANAGER}")
     else:
         yield unknown("vgpu-manager", "the node's processes are not visible from here", f"pgrep {_VGPU_MANAGER}")
 
 
 def _nvml(survey: Survey) -> Iterator[Result]:
-    excluded = {found.subject for found in survey.status.not_offered if found.reason == reasons.EXCLUDED}
-    gpus = [gpu.address for gpu in survey.snapshot.gpus if gpu.driver == NVIDIA_DRIVER]
+    gpus = [gpu.address for gpu in _managed(survey) if gpu.is_gpu and gpu.driver == NVIDIA_DRIVER]
     nvml = _source(survey, "nvml")
-    if not set(gpus) - excluded:
+    if not gpus:
         yield Result("nvml", "ok", "not needed: no GPU that the plugin manages is on NVIDIA's driver")
         return
     if nvml.state == "working":
@@ -111,7 +144,8 @@ def _nvml(survey: Survey) -> Iterator[Result]:
         advice = "In a pod, use the privileged variant of the manifests."
         yield problem("nvidia-device-nodes", evidence, "nvidia-modprobe -c 0; ls -l /dev/nvidia*", advice)
     if nvml.state == "reduced" and not denied:
-        fix = "reboot" if nvml.code == MISMATCH else "modprobe nvidia; ldconfig -p | grep libnvidia-ml"
+        look = "cat /proc/driver/nvidia/version  # if the library is newer, drain the node and reboot it"
+        fix = look if nvml.code == MISMATCH else "ldconfig -p | grep libnvidia-ml"
         yield problem("nvml", nvml.detail, fix, "In a pod, mount the driver's root and pass --driver-root.")
     evidence = f"handles, memory and MIG of {some(gpus)} are unchecked: {nvml.detail}"
     yield unknown("nvml-checks", evidence, "nvidia-smi -q")
@@ -123,13 +157,7 @@ def _names(survey: Survey) -> Iterator[Result]:
         if resource.name == device.default_name and resource.name.endswith(f"/{device.pci_id}"):
             evidence = f"pci.ids has no name for 10de:{device.pci_id}, so the resource is {resource.name}"
             advice = "A newer pci.ids would rename it. To fix the name for good, give it a pool in the configuration."
-            yield problem("hex-name", evidence, "update-pciids", advice)
-
-
-def _domains(survey: Survey) -> Iterator[Result]:
-    for found in (found for device in survey.status.devices for found in device.findings):
-        if found.reason == reasons.PCI_DOMAIN:
-            yield problem(found.reason, found.message, fix_for(found, survey.snapshot), found.remedy)
+            yield problem("hex-name", evidence, "update-pciids", f"In a pod, pci.ids is the image's. {advice}")
 
 
 def _kubelet(survey: Survey) -> Iterator[Result]:
@@ -184,22 +212,21 @@ def _conflict(evidence: str, plugin_dir: Path) -> Result:
 
 
 def _daemon(survey: Survey) -> Iterator[Result]:
-    fixes = {
-        "config": "deviceplugin config check",
-        "state": f"df {shlex.quote(str(survey.settings.state_dir))}",
-    }
+    fixes = {"config": "deviceplugin config check", "state": f"df {shlex.quote(str(survey.settings.state_dir))}"}
     for name, fix in fixes.items():
         if (source := _source(survey, name)).state == "reduced":
-            yield problem(name, source.detail, fix)
+            yield Result(name, "problem", source.detail, fix, where="pod")
     if (sysfs_source := _source(survey, "sysfs")).state == "reduced":
         yield unknown("sysfs", sysfs_source.detail)
     for caution in survey.status.config_warnings:
-        yield problem("config", caution, fixes["config"])
+        yield Result("config", "problem", caution, fixes["config"], where="pod")
 
 
 _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
     "iommu": _iommu,
     "devices": _devices,
+    "card-replaced": _swaps,
+    "shared-iommu-group": _shared_groups,
     "boot-display": _boot_display,
     "vgpu-manager": _vgpu_manager,
     "nvml": _nvml,

@@ -11,8 +11,11 @@ class Result(Struct, frozen=True):
     check: str
     outcome: Literal["ok", "problem", "unknown"]
     evidence: str = ""
-    fix: str = ""  # a command, to run on the node
+    fix: str = ""  # a command, or nothing if none is safe
     advice: str = ""
+    where: Literal["node", "pod", "cluster"] = "node"  # to run `fix`; `cluster` is anywhere with kubectl
+    then: str = ""  # a command to run afterwards, in the plugin's pod
+    warning: bool = False  # it passes, and there is something to know
 
 
 def problem(check: str, evidence: str, fix: str, advice: str = "") -> Result:

@@ -14,16 +14,17 @@ from deviceplugin.reasons import REASONS, Action, Nature, Severity
 from deviceplugin.state.format import Boot, Cordon, Fault
 
 
-def recall(
-    boot: Boot, cordons: Mapping[str, Cordon], gpus: Iterable[Function], config: Config, now: float
-) -> list[Fault]:
+def recall(boot: Boot, gpus: Iterable[Function], config: Config, now: float) -> list[Fault]:
     """Everything in memory that counts now. When a fault ends is left out, so that a repeat is no change."""
     return [
         *(fault for gpu in gpus if links.is_watched(gpu) for fault in links.narrowed(boot, gpu)),
         *(fault if fault.until is None else replace(fault, until=None) for fault in boot.faults),
         *flapping.held_down(boot, config.timings, now),
-        *(Fault(key, reasons.CORDONED, f"{key} is cordoned: {cordon.reason}") for key, cordon in cordons.items()),
     ]
+
+
+def cordon_faults(cordons: Mapping[str, str]) -> list[Fault]:
+    return [Fault(key, reasons.CORDONED, f"{key} is cordoned: {reason}") for key, reason in cordons.items()]
 
 
 class Findings:
@@ -90,7 +91,8 @@ class Assessment(Findings):
     """Findings, with what is remembered taken from a ledger."""
 
     def __init__(self, snapshot: Snapshot, ledger: Ledger, cordons: dict[str, Cordon], config: Config) -> None:
-        super().__init__(snapshot, recall(ledger.boot, cordons, snapshot.gpus, config, ledger.clock()), config)
+        cordoned = cordon_faults({key: cordon.reason for key, cordon in cordons.items()})
+        super().__init__(snapshot, [*recall(ledger.boot, snapshot.gpus, config, ledger.clock()), *cordoned], config)
 
     def suspects(self, present: Mapping[str, Device]) -> set[str]:
         return {device_id for device_id, device in present.items() if self.of_present(device)}

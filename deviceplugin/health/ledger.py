@@ -71,14 +71,19 @@ class Ledger:
 
         The error counters' baseline stays, or old errors would be news again.
         """
-        boot, forgotten = self.boot, self.clearable(subject)
+        forgotten = self.clearable(subject)
+        self.drop(subject)
+        self.forget_past(subject)
+        return forgotten
+
+    def forget_past(self, subject: str) -> None:
+        """What outlasts a removal, and so must not pass to another card in the same slot."""
+        boot = self.boot
         if tries := boot.repairs.get(subject):
             tries.count, tries.next_at = 0, 0.0
-        self.drop(subject)
         self._forget_failed_starts(subject)
         boot.link_widths.pop(subject, None)
         boot.flapping = [record for record in boot.flapping if record.subject != subject]
-        return forgotten
 
     def follow(self, snapshot: Snapshot) -> None:
         self.expire()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from deviceplugin.addresses import first_function, is_address
+from deviceplugin.addresses import first_function
 from deviceplugin.host.rebind import Binding, Plan
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
@@ -17,8 +17,7 @@ def remember_offered(boot: Boot, snapshot: Snapshot, offered: Iterable[str]) -> 
     for address in offered:
         function = snapshot.functions.get(address)
         if function and function.pci_id and not function.physfn and function.driver and is_vfio_driver(function.driver):
-            bridge = function.bridges[-1] if function.bridges and is_address(function.bridges[-1]) else None
-            boot.offered[address] = Offered(function.pci_id, function.driver, function.inode, bridge)
+            boot.offered[address] = Offered(function.pci_id, function.driver, function.inode, function.port)
     for address, was in list(boot.offered.items()):
         function = snapshot.functions.get(address)
         if function and function.pci_id and _is_someone_elses(function, was):

@@ -26,8 +26,8 @@ class Attributes:
         self.directory = directory
         self._gpu = gpu
 
-    def raw(self, name: str, size: int = 4096) -> bytes:
-        return self._guard.read(self.directory, name, self._gpu, size)
+    def raw(self, name: str, size: int = 4096, offset: int = 0) -> bytes:
+        return self._guard.read(self.directory, name, self._gpu, size, offset)
 
     def hex(self, name: str, digits: int) -> str:
         content = self.raw(name).strip().lower()

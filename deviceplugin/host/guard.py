@@ -35,11 +35,11 @@ class _Read(Struct):
     started: float
 
 
-def _read(path: str, size: int) -> bytes | OSError:
+def _read(path: str, size: int, offset: int) -> bytes | OSError:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, size)
+            return os.pread(descriptor, size, offset) if offset else os.read(descriptor, size)
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -55,23 +55,23 @@ class Guard:
         self._current: _Read | None = None
         self._stuck: dict[str, _Read] = {}
         # Results that came too late for their scan. Using them lets a slow device pass.
-        self._late: dict[str, bytes] = {}
+        self._late: dict[tuple[str, int], bytes] = {}
 
-    def read(self, directory: str, name: str, gpu: str = "", size: int = _PAGE) -> bytes:
+    def read(self, directory: str, name: str, gpu: str = "", size: int = _PAGE, offset: int = 0) -> bytes:
         """For use by the function given to `run`. Raises OSError, or its subclass Hung."""
         path = f"{directory}/{name}"
         with self._lock:
             if self._stuck:
                 self._refuse_if_stuck(directory, gpu)
-            if self._late and path in self._late:
-                return self._late[path]
+            if self._late and (path, offset) in self._late:
+                return self._late[path, offset]
             self._current = attempt = _Read(directory, gpu, path, time.monotonic())
-        result = _read(path, size)
+        result = _read(path, size, offset)
         with self._lock:
             if self._current is not attempt:
                 del self._stuck[directory]
                 if isinstance(result, bytes):
-                    self._late[path] = result
+                    self._late[path, offset] = result
                 raise Abandoned
             self._current = None
         if isinstance(result, OSError):
@@ -101,8 +101,8 @@ class Guard:
         def attempt() -> T:
             used = list(self._late)
             result = scan()
-            for path in used:
-                self._late.pop(path, None)
+            for read in used:
+                self._late.pop(read, None)
             return result
 
         return self._crew.submit(attempt, self._abandon_overdue_read, urgent)

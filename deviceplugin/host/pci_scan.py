@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from deviceplugin.addresses import is_address
 from deviceplugin.files import exists, is_absence
-from deviceplugin.host import sysfs, vitals
+from deviceplugin.host import identity, sysfs, vitals
 from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.bars import read_bars
 from deviceplugin.host.guard import Guard
@@ -38,6 +38,7 @@ class PciScanner:
         self._groups = str(paths.iommu_groups)
         self._guard = guard
         self._clock = clock
+        self._identified: dict[str, int] = {}
         self._probed: dict[str, float] = {}
         self._awake_when_intact: dict[str, str] = {}
         self._type_lists: dict[str, TypeList] = {}
@@ -78,7 +79,8 @@ class PciScanner:
         self._full_scans += full
 
     def _take_listing(self, listing: Mapping[str, int]) -> None:
-        for table in (self.functions, self.foreign, self.unidentified, self._probed, self._awake_when_intact):
+        remembered = self._probed, self._awake_when_intact, self._identified
+        for table in (self.functions, self.foreign, self.unidentified, *remembered):
             for address in table.keys() - listing.keys():
                 del table[address]
         self._glance.alone.clear()  # a newcomer may have joined any group
@@ -180,7 +182,18 @@ class PciScanner:
             unseen = rebound and not is_absence(error) and not trouble.hangs
             at_once = trouble.vital and (unseen or (known.trouble is not None and known.trouble.lasting))
             function = replace(function, trouble=replace(trouble, lasting=trouble.lasting or at_once))
+        if function.is_card and self._identified.get(function.address) != function.inode:
+            function = self._with_identity(function)
         return known if function == known else function
+
+    def _with_identity(self, card: Function) -> Function:
+        """Read once, while it answers. It never decides whether the card is offered."""
+        with contextlib.suppress(OSError):
+            card = replace(card, slot=identity.read_slot(self._paths, self._guard, card))
+            if not card.is_silent:
+                card = replace(card, pcie_serial=identity.read_serial(self._attributes(card.address)))
+                self._identified[card.address] = card.inode
+        return card
 
     def _read_numa(self, function: Function) -> int | None:
         """An operator can write it, to correct the firmware. That raises no event."""
@@ -211,8 +224,7 @@ class PciScanner:
             found = self._with_bars(found, function, awake, details)
         link_due = found.link_width is None or self._details_due
         if link_due and found.silent_since is None and sysfs.is_vfio_driver(function.driver):
-            port = function.bridges[-1] if function.bridges else ""
-            port_files = Attributes(self._guard, f"{self._devices}/{port}") if is_address(port) else None
+            port_files = Attributes(self._guard, f"{self._devices}/{function.port}") if function.port else None
             found = vitals.read_link(files, port_files, found)
         return replace(function, vitals=found)
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.addresses import first_function
+from deviceplugin.addresses import first_function, is_address
 
 NVIDIA_DRIVER = "nvidia"
+NVSWITCH_CLASS = "0680"
 
 
 class Trouble(Struct, frozen=True):
@@ -64,6 +65,9 @@ class Function(Struct, frozen=True, gc=False):
     mates: tuple[str, ...] = ()  # the other members of its IOMMU group
     direct_regions: tuple[str, ...] = ()  # that the firmware wants mapped 1:1 for the group
     still_enabled: bool = False  # with no driver, as while an unbind waits for the VM that has it open
+    # These two are read only for a GPU or NVSwitch.
+    slot: str | None = None
+    pcie_serial: str | None = None
 
     @property
     def is_silent(self) -> bool:
@@ -75,8 +79,18 @@ class Function(Struct, frozen=True, gc=False):
         return first_function(self.physfn or self.address)
 
     @property
+    def port(self) -> str | None:
+        """The bridge just above it. None on a root bus."""
+        return self.bridges[-1] if self.bridges and is_address(self.bridges[-1]) else None
+
+    @property
     def is_gpu(self) -> bool:
         return self.pci_class.startswith("03") and self.physfn is None
+
+    @property
+    def is_card(self) -> bool:
+        """A GPU or an NVSwitch, and not one of its lesser functions."""
+        return self.is_gpu or (self.pci_class == NVSWITCH_CLASS and self.physfn is None)
 
     @property
     def model(self) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from operator import itemgetter
 
-from deviceplugin.addresses import first_function, is_address
 from deviceplugin.cards.node import Node
 from deviceplugin.cards.observations import Configured, Held, Observation, Polled, Scanned
 from deviceplugin.cards.record import Card, Holders
@@ -66,6 +65,10 @@ class Engine:
         slot = (offer.resource, offer.listed_id) if offer else ("", device_id)
         return device_id in self.held or self.claims.unknowable(slot) or self.claims.of(slot) is not None
 
+    def forget_lost(self, card: str) -> None:
+        """Takes the card's lost devices off the lists now, unless a pod may hold them."""
+        self._roster.forget(float("inf"), lambda one: self._roster.devices[one].card != card or self.may_be_held(one))
+
     def advance(self, *observations: Observation) -> None:
         """Gives the node these, and then the holders that the claims now stand for."""
         if observations:
@@ -94,11 +97,12 @@ class Engine:
             self._winners,
             self._naming.settle_contests(one.wish for one in self._listings.values()),
         )
+        published = None if self._first else self.inventory.offers
         touched = {name for address in earlier.keys() - self._listings.keys() for name in earlier[address].by_resource}
         for address, listing in self._listings.items():
             if listing is not earlier.get(address) or listing.settling or winners != self._winners:
                 before = listing.by_resource
-                listing.list_devices(self._winners, holders, None if self._first else self.inventory.offers, now)
+                listing.list_devices(self._winners, holders, published, self.state.boot.since, now)
                 touched.update(before.keys() | listing.by_resource.keys() if before != listing.by_resource else ())
         self._first = False
         self._put_together(touched)
@@ -130,13 +134,19 @@ class Engine:
             self._naming = Naming(self.node.pools)
         lost: defaultdict[str, dict[str, Device]] = defaultdict(dict)
         claims: defaultdict[str, dict[str, list[Claim]]] = defaultdict(dict)
-        devices = self._roster.devices
+        devices, cordoned = self._roster.devices, frozenset(self.state.cordons)
         for device_id in self._roster.lost:
-            lost[_card_of(devices[device_id])][device_id] = devices[device_id]
+            lost[devices[device_id].card][device_id] = devices[device_id]
         for device_id, claimed in self.held.items():
-            claims[_card_of(devices[device_id])][device_id] = claimed
+            claims[devices[device_id].card][device_id] = claimed
         return {
-            address: Basis(self.cards.get(address), lost.get(address, {}), claims.get(address, {}), self._naming)
+            address: Basis(
+                self.cards.get(address),
+                lost.get(address, {}),
+                claims.get(address, {}),
+                self._naming,
+                cordoned if address in lost else frozenset(),
+            )
             for address in sorted(self.cards.keys() | lost.keys())
         }
 
@@ -144,7 +154,9 @@ class Engine:
         """The resources that no card's change has touched stay the same objects."""
         earlier, listings = self.inventory, self._listings.values()
         explained = (*notices.about_node(self.snapshot), *(notice for one in listings for notice in one.notices))
-        if not touched and explained == earlier.notices:
+        planned = frozenset(subject for one in listings for subject in one.planned)
+        identities = {address: card.known.identity for address, card in self.cards.items() if card.known}
+        if not touched and (explained, planned, identities) == (earlier.notices, earlier.planned, earlier.identities):
             return
         resources, offers = dict(earlier.resources), dict[str, Offer]()
         for name in touched:
@@ -152,7 +164,9 @@ class Engine:
             resources[name] = dict(sorted(chain.from_iterable(parts), key=itemgetter(0)))
         for listing in listings:
             offers.update(listing.offers)
-        self.inventory = Inventory(offers, {name: listed for name, listed in resources.items() if listed}, explained)
+        self.inventory = Inventory(
+            offers, {name: listed for name, listed in resources.items() if listed}, explained, planned, identities
+        )
 
     # The rest is the node's, under the names that it has here.
 
@@ -183,11 +197,6 @@ class Engine:
 
     def excludes(self, function: Function) -> bool:
         return self.node.excludes(function)
-
-
-def _card_of(device: Device) -> str:
-    """A held mdev that this run has never seen has only its UUID to go by."""
-    return first_function(device.gpu) if is_address(device.gpu) else device.gpu
 
 
 def _holder(claim: Claim) -> Holder:

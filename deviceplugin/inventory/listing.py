@@ -1,7 +1,7 @@
 """One card's part of the kubelet's lists."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.inventory.naming import Naming, Wish, grant
 from deviceplugin.inventory.not_offered import explain
 from deviceplugin.kubelet.claims import Claim, Slot
-from deviceplugin.model import Device, Finding, Offer
+from deviceplugin.model import Device, Finding, Holder, Offer
 from deviceplugin.reasons import Severity
 
 # The kernel takes a moment to finish a new device, and the kubelet to drop a renamed one.
@@ -27,6 +27,7 @@ class Basis(NamedTuple):
     lost: Mapping[str, Device]
     claims: Mapping[str, Sequence[Claim]]
     naming: Naming
+    cordoned: Set[str]  # for its lost devices, of which the card knows nothing
 
 
 class Listing:
@@ -41,17 +42,25 @@ class Listing:
         self.offers: Mapping[str, Offer] = earlier.offers if earlier else {}
         self.by_resource: Mapping[str, Mapping[str, Offer]] = earlier.by_resource if earlier else {}
         self.notices: tuple[Finding, ...] = ()
+        self.planned: frozenset[str] = frozenset()  # of the notices' subjects
         self.settling: Mapping[str, float] = earlier.settling if earlier else {}
 
     def list_devices(
-        self, winners: Mapping[str, bool], holders: Holders, published: Mapping[str, Offer] | None, now: float
+        self,
+        winners: Mapping[str, bool],
+        holders: Holders,
+        published: Mapping[str, Offer] | None,
+        saved_since: Mapping[str, tuple[bool, float]],
+        now: float,
     ) -> None:
-        """`published` is None for the first list, which holds nothing back."""
+        """`published` is None for the first list, which holds nothing back and goes by `saved_since`."""
         offers, settling = {}, {}
         by_resource: dict[str, dict[str, Offer]] = {}
         for device_id, slot in grant(self.wish, self._devices, self.basis.claims, winners).items():
             was = published.get(device_id) if published else None
             offer = self._offer(self._devices[device_id], slot, holders, was)
+            if published is None and (saved := saved_since.get(device_id)) and saved[0] == offer.healthy:
+                offer = replace(offer, since=saved[1])
             if published is not None and offer is not was and self._must_settle(offer, was):
                 until = self.settling.get(device_id, now + _SETTLE)
                 if now < until:
@@ -61,6 +70,29 @@ class Listing:
         self.offers, self.by_resource, self.settling = offers, by_resource, settling
         listed = offers.keys() | settling.keys()
         self.notices = tuple(explain(self._seen, self._present, listed, self.basis.naming.pools, self._findings))
+        if card := self.basis.card:
+            self.notices += (*card.concerns, *self._of_idle_switch(card, listed))
+            sound = all(one.severity is not Severity.UNHEALTHY for one in self.notices)
+            on_purpose = card.address in card.cordons or (card.was_moved_to_host and sound)
+            self.planned = frozenset(one.subject for one in self.notices if on_purpose)
+
+    def _of_idle_switch(self, card: Card, listed: Set[str]) -> Sequence[Finding]:
+        """An NVSwitch need not be offered, but its faults count."""
+        function = card.seen.functions.get(card.address)
+        idle = function and not (function.is_gpu or card.excluded or card.address in listed)
+        return self._findings(card.address) if idle else ()
+
+    def _is_planned(self, device: Device, holder: Holder | None) -> bool:
+        """A fault under a running VM never is."""
+        card, lost = self.basis.card, device.id not in self._present
+        if holder and holder.source == "pod-resources":
+            return False
+        subjects = {device.id, device.gpu, device.parent}
+        if subjects & {*self.basis.cordoned, *(card.cordons if card else ())} or self.basis.naming.pools.cordon_of(
+            device
+        ):
+            return True
+        return card is not None and (card.address in card.cordons or (lost and card.has_moved_on_from(device)))
 
     def _findings(self, subject: str) -> Sequence[Finding]:
         return self.basis.card.findings.get(subject, ()) if self.basis.card else ()
@@ -92,6 +124,7 @@ class Listing:
             holder=holder,
             kept_name=holder is not None and not self.basis.naming.is_todays(device, slot),
             withdraw_when_free=deferred,
+            planned=not healthy and self._is_planned(device, holder),
         )
         return was if was and offer == was else offer
 

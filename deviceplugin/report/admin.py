@@ -14,6 +14,7 @@ from deviceplugin import files
 from deviceplugin.model import Coverage
 from deviceplugin.report.status import Status
 from deviceplugin.report.streams import MAX_REQUEST, OneShot
+from deviceplugin.state.format import HistoryEntry
 from deviceplugin.text import cause
 
 SOCKET_NAME = "admin.sock"
@@ -21,7 +22,9 @@ _TIMEOUT = 30.0
 
 
 class Request(msgspec.Struct):
-    command: Literal["status", "cordon", "uncordon", "clear", "nvml-pause", "nvml-resume"]
+    command: Literal[
+        "status", "cordon", "uncordon", "clear", "nvml-pause", "nvml-resume", "release", "forget", "history"
+    ]
     id: str = ""
     reason: str = ""
 
@@ -30,6 +33,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     ok: bool
     message: str = ""
     status: Status | None = None
+    history: list[HistoryEntry] = []
 
 
 class NoDaemon(Exception):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from deviceplugin.logs import fields
 from deviceplugin.model import Coverage, Finding, Inventory, Offer
+from deviceplugin.reasons import CARD_REPLACED
 
 _log = logging.getLogger(__name__)
 
@@ -30,12 +31,12 @@ def log_changes(old: Inventory, new: Inventory) -> list[Transition]:
     """The same news of several vGPUs of one GPU makes one line."""
     transitions = []
     lines: list[_Line] = []
-    for offer in _changed(new, old):
+    for offer in changed_offers(new, old):
         was = old.offers.get(offer.device.id)
         lines += _news_of(offer, was)
         if offer.healthy != (was.healthy if was else True):
             transitions.append(Transition(offer, was))
-    lines += [_Line(o, "device is no longer listed") for o in _changed(old, new) if o.device.id not in new.offers]
+    lines += [_Line(o, "device is no longer listed") for o in changed_offers(old, new) if o.device.id not in new.offers]
     alike: dict[object, list[_Line]] = {}
     for line in lines:
         device = line.offer.device
@@ -46,11 +47,13 @@ def log_changes(old: Inventory, new: Inventory) -> list[Transition]:
     known = set(old.notices)
     for notice in new.notices:
         if notice not in known:
-            _log_finding("not offered", notice, device=notice.subject)
+            _log_finding(
+                "card has changed" if notice.reason == CARD_REPLACED else "not offered", notice, device=notice.subject
+            )
     return transitions
 
 
-def _changed(one: Inventory, other: Inventory) -> list[Offer]:
+def changed_offers(one: Inventory, other: Inventory) -> list[Offer]:
     """The offers of `one` that `other` does not have. A resource that has not changed is the same object."""
     resources = one.resources or {"": one.offers}
     differing = (offers for name, offers in resources.items() if offers is not other.resources.get(name))
@@ -82,6 +85,7 @@ def _log_once(lines: list[_Line]) -> None:
     about = {"device": ids[0], "resource": ",".join(sorted({line.offer.resource for line in lines}))}
     if len(ids) > 1:
         about |= {"device": first.offer.device.gpu, "devices": ",".join(ids)}
+    about["holders"] = ", ".join(sorted({holder.name for line in lines if (holder := line.offer.holder)}))
     own = [line.found for line in lines if line.found and line.offer is first.offer]
     for found in own:
         _log_finding(first.message, found, **about)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from deviceplugin.model import Coverage, Inventory, Offer
 from deviceplugin.report import announcements
-from deviceplugin.report.announcements import Condition, Topic
+from deviceplugin.report.announcements import Condition, Event, Topic
 from deviceplugin.report.changes import Transition
+from deviceplugin.state.format import State
 from deviceplugin.tasks import Supervisor, on_own_thread
 from deviceplugin.text import cause
 
@@ -29,7 +30,9 @@ _SECONDS_PER_EVENT = 10.0
 class ClusterReporter:
     """Tells the cluster of each change, in order, as fast as the API server allows."""
 
-    def __init__(self, node: str, supervisor: Supervisor | None = None) -> None:
+    def __init__(self, node: str, supervisor: Supervisor | None = None, state: State | None = None) -> None:
+        self._state = state or State()
+        self._card_events: set[Event] = set()  # sent, and still true
         self._node = node
         self._lock = threading.Lock()
         self._prompted = threading.Event()
@@ -94,7 +97,10 @@ class ClusterReporter:
         if condition != self._condition or time.monotonic() >= self._heartbeat_at:
             if self._condition and condition.healthy != self._condition.healthy:
                 self._condition_since = time.time()
-            client.set_condition(condition, self._condition_since)
+            saved = self._state.condition
+            client.set_condition(
+                condition, saved[1] if saved and saved[0] == condition.healthy else self._condition_since
+            )
             self._condition, self._heartbeat_at = condition, time.monotonic() + _HEARTBEAT
 
     def _send_events(self, client: "KubeClient") -> None:
@@ -110,7 +116,8 @@ class ClusterReporter:
             if not offers:
                 continue
             try:
-                client.send_event(announcements.event(topic, offers.values()))
+                identity = self._inventory.identities.get(topic.gpu) if self._inventory else None
+                client.send_event(announcements.event(topic, offers.values(), identity))
             except Rejected as error:
                 _log.warning("the API server refused an event for pod %s: %s", topic.pod, error)
             except Exception:
@@ -121,10 +128,16 @@ class ClusterReporter:
                         self._waiting = {topic: offers, **self._waiting}
                 raise
             self._tokens -= 1
+        standing = announcements.card_events(self._inventory) if self._inventory else set()
+        self._card_events &= standing
+        for event in sorted(standing - self._card_events)[: int(self._tokens)]:
+            client.send_event(event)
+            self._card_events.add(event)
+            self._tokens -= 1
 
     def _still_news(self, topic: Topic, offers: dict[str, Offer]) -> dict[str, Offer]:
         """A failure is worth telling late. "Healthy again" is not, of a device that has failed since."""
-        if not (topic.healthy and self._inventory):
-            return offers
-        now = self._inventory.offers
+        now = self._inventory.offers if self._inventory else {}
+        if not topic.healthy:  # what looked like a failure may have been the first step of a move to another use
+            return {key: later if (later := now.get(key, offer)).planned else offer for key, offer in offers.items()}
         return {device_id: offer for device_id, offer in offers.items() if now.get(device_id, offer).healthy}

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import prometheus_client as prometheus
+from msgspec.structs import astuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from deviceplugin import __version__
 from deviceplugin.cards.record import Card
-from deviceplugin.model import Coverage, Inventory
+from deviceplugin.model import Coverage, Identity, Inventory
 from deviceplugin.report.changes import Transition
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.text import printable
@@ -93,6 +94,24 @@ class _Scrape(Collector):
             "1 for each GPU and NVSwitch, by what it is set up for.",
             "gpu use",
             (((card.address, card.use), 1) for card in self._view.cards.values()),
+        )
+        yield _family(
+            "device_planned",
+            "1 for an Unhealthy device that is cordoned, or whose card has moved to another use.",
+            "resource device gpu",
+            ((key, 1) for offer, key in offers if offer.planned),
+        )
+        yield _family(
+            "card_problem",
+            "1 for each reason why a card that is missing, or offers nothing, needs attention.",
+            "gpu reason",
+            {(one.subject, one.reason): 1 for one in inventory.card_problems}.items(),
+        )
+        yield _family(
+            "card_info",
+            "1 for each card, there or missing, with what could be read of its identity.",
+            " ".join(("gpu", *Identity.__struct_fields__)),
+            (((address, *astuple(identity)), 1) for address, identity in inventory.identities.items()),
         )
         yield _family("xids_total", "Xids seen, of any severity.", "gpu xid", self._view.xids.items())
 

@@ -9,7 +9,7 @@ from deviceplugin import __version__
 from deviceplugin.cards.record import Card
 from deviceplugin.config.cautions import cautions
 from deviceplugin.inventory.engine import Engine
-from deviceplugin.model import Coverage, Finding, Kind, Offer
+from deviceplugin.model import Coverage, Finding, Identity, Kind, Offer
 from deviceplugin.reasons import Action, Severity
 from deviceplugin.tasks import TaskStatus
 from deviceplugin.text import code_of
@@ -26,6 +26,7 @@ class FindingStatus(_Part, frozen=True):
     message: str
     remedy: str
     action: str = Action.INVESTIGATE.value  # text, so that a later release can add one
+    planned: bool = False
 
 
 class HolderStatus(_Part, frozen=True):
@@ -53,6 +54,9 @@ class DeviceStatus(_Part, frozen=True):
     iommu_group: str | None
     findings: list[FindingStatus]
     holder: HolderStatus | None
+    planned: bool = False
+    vgpu_type_id: str | None = None
+    parent: str | None = None
 
 
 class ResourceStatus(_Part, frozen=True):
@@ -74,12 +78,17 @@ class CardStatus(_Part, frozen=True):
     devices: list[str]
     held: list[str]
     findings: list[FindingStatus]
+    identity: Identity = Identity()
+    served: str | None = None  # what it last did for anyone
+    bridge: str | None = None
+    missing_since: str | None = None
+    excluded: bool = False
 
 
 class CordonStatus(_Part, frozen=True):
     id: str
     reason: str
-    since: str
+    since: str  # empty for one in the configuration
 
 
 class MdevType(_Part, frozen=True):
@@ -100,6 +109,7 @@ class Status(_Part, frozen=True):
     config_warnings: list[str] = []
     cards: list[CardStatus] = []
     tasks: list[TaskStatus] = []
+    holders_unknown: bool = False  # any device may be held
 
     @property
     def devices(self) -> list[DeviceStatus]:
@@ -131,27 +141,45 @@ def describe(
         __version__,
         node,
         resources,
-        [_finding(notice) for notice in engine.inventory.notices],
-        [
-            CordonStatus(key, cordon.reason, timestamp(cordon.at))
-            for key, cordon in sorted(engine.state.cordons.items())
+        [_finding(notice, notice.subject in engine.inventory.planned) for notice in engine.inventory.notices],
+        [CordonStatus(key, cordon.reason, timestamp(cordon.at)) for key, cordon in sorted(engine.state.cordons.items())]
+        + [
+            CordonStatus(key, reason, "")
+            for card in engine.cards.values()
+            for key, reason in card.cordons.items()
+            if key not in engine.state.cordons
         ],
         list(sources),
         [MdevType(*pair) for pair in sorted(types)],
         cautions(engine.config),
         [_card(card) for _, card in sorted(engine.cards.items())],
         list(tasks),
+        engine.claims.sourceless,
     )
 
 
 def _card(card: Card) -> CardStatus:
-    held = card.devices.keys() & card.holders.by_device.keys()
-    findings = [_finding(one) for one in dict.fromkeys(one for found in card.findings.values() for one in found)]
-    return CardStatus(card.address, card.use, sorted(card.seen.functions), sorted(card.devices), sorted(held), findings)
+    held, known = card.devices.keys() & card.holders.by_device.keys(), card.known
+    found = dict.fromkeys((*card.concerns, *(one for listed in card.findings.values() for one in listed)))
+    return CardStatus(
+        card.address,
+        card.use,
+        sorted(card.seen.functions),
+        sorted(card.devices),
+        sorted(held),
+        [_finding(one, card.address in card.cordons) for one in found],
+        known.identity if known else Identity(),
+        known.served if known else None,
+        known.bridge if known else None,
+        timestamp(known.missing_since) if known and known.missing_since else None,
+        card.excluded,
+    )
 
 
-def _finding(found: Finding) -> FindingStatus:
-    return FindingStatus(found.reason, found.severity, found.subject, found.message, found.remedy, found.action)
+def _finding(found: Finding, planned: bool) -> FindingStatus:
+    return FindingStatus(
+        found.reason, found.severity, found.subject, found.message, found.remedy, found.action, planned
+    )
 
 
 def _device(offer: Offer, engine: Engine) -> DeviceStatus:
@@ -174,6 +202,9 @@ def _device(offer: Offer, engine: Engine) -> DeviceStatus:
         since=timestamp(offer.since),
         numa_node=device.numa,
         iommu_group=device.group,
-        findings=[_finding(found) for found in offer.findings],
+        findings=[_finding(found, offer.planned) for found in offer.findings],
         holder=holder,
+        planned=offer.planned,
+        vgpu_type_id=device.vgpu_type_id,
+        parent=device.parent,
     )

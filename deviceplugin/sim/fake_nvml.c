@@ -114,6 +114,21 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, struct gpu **out)
 	return setting(address, "handle", OK);
 }
 
+/* The number in the file `serial` makes all of a GPU's identity. */
+static int identity(struct gpu *gpu, const char *format, char *text, unsigned size)
+{
+	unsigned serial = 0;
+	int status = query(gpu, "serial", &serial);
+
+	snprintf(text, size, format, serial);
+	return status;
+}
+
+int nvmlDeviceGetUUID(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "GPU-%08x-0000-0000-0000-000000000000", text, size); }
+int nvmlDeviceGetSerial(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "132%010u", text, size); }
+int nvmlDeviceGetBoardPartNumber(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "900-2G183-0000-001", text, size); }
+int nvmlDeviceGetVbiosVersion(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "90.04.96.00.01", text, size); }
+
 int nvmlDeviceGetFieldValues(struct gpu *gpu, int count, struct field *fields)
 {
 	for (int i = 0; i < count; i++)

@@ -41,6 +41,8 @@ class Part(Struct, frozen=True):
     boot_vga: bool = False
     mdev_types: dict[str, str] = {}  # directory to name, while on NVIDIA's driver
     vgpu_types: dict[int, str] = {}  # of a vendor-VFIO VF
+    slot: str | None = None
+    pcie_serial: int = 0  # its own five bytes; 0 for none, which is also how it looks without CAP_SYS_ADMIN
 
 
 class SimError(Exception):

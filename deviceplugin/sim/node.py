@@ -10,6 +10,7 @@ from typing import Self
 
 import msgspec
 
+from deviceplugin.addresses import first_function
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.sim.hardware import NVIDIA, PRODUCTS, Part, SimError
@@ -55,7 +56,8 @@ class FakeNode:
         (paths.sys / "module/vfio").mkdir(parents=True)
         write(paths.sys / "module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "N")
         write(paths.sys / "kernel/irq/1/chip_name", "IR-IO-APIC")
-        write(paths.proc / "cpuinfo", "flags\t\t: fpu vmx")
+        write(paths.proc / "cpuinfo", "vendor_id\t: GenuineIntel\nflags\t\t: fpu vmx")
+        write(paths.proc / "version", "Linux version 5.14.0-503.11.1.el9_5.x86_64")
         for pid, command in ((1, "systemd"), (2, "kthreadd"), (900, "nvidia-vgpu-mgr")):
             write(paths.proc / f"{pid}/comm", command)
         node.new_boot()
@@ -141,6 +143,8 @@ class FakeNode:
             write(directory / name, value)
         write(directory / "config", config_space(part))
         write(directory / "remove", b"")
+        if part.slot:
+            write(self.paths.sys / "bus/pci/slots" / part.slot / "address", part.address[:-2])
         if part.bridges:
             write(directory.parent / "pci_bus" / part.address.rpartition(":")[0] / "rescan", b"")
         if part.physfn:
@@ -173,6 +177,15 @@ class FakeNode:
             if back_link.resolve() == directory:
                 back_link.unlink()
         shutil.rmtree(directory)
+
+    def unplug(self, address: str) -> None:
+        """Takes the card out of the machine, so that no rescan finds it."""
+        for other in sorted(sysfs.names(self._parts), reverse=True):
+            if first_function(self.part(other).physfn or other) == first_function(address):
+                if self.is_present(other):
+                    self.remove(other)
+                (self._parts / other).unlink()
+                (self.tree.private / f"dead-{other}").unlink(missing_ok=True)
 
     def bind(self, address: str, driver: str) -> None:
         part, directory = self.part(address), self.directory(address)
@@ -262,7 +275,12 @@ def config_space(part: Part, assigned: Container[int] = (0, 1)) -> bytes:
     header = (ids + b"\x06\x00\x10\x00\xa1" + bytes.fromhex(part.pci_class)[::-1]).ljust(16, b"\0")
     starts = [start if index in assigned else 0 for index, (start, _, _) in enumerate(_BARS)]
     bars = b"" if part.physfn else struct.pack("<IQ", starts[0], starts[1] | _WIDE_PREFETCHABLE)
-    return (header + bars).ljust(64, b"\0")
+    config = (header + bars).ljust(64, b"\0")
+    if not part.pcie_serial or part.physfn:
+        return config
+    # Extended capabilities: AER, which leads to the serial number, where an H20 has it.
+    config = (config.ljust(0x100, b"\0") + struct.pack("<I", 0x2F0 << 20 | 0x10001)).ljust(0x2F0, b"\0")
+    return (config + struct.pack("<IQ", 0x10003, part.pcie_serial << 24 | 0x2DB048)).ljust(0x1000, b"\0")
 
 
 def resources(assigned: Container[int] = (0, 1)) -> str:

@@ -21,6 +21,7 @@ GPU_KEYS = (
         "retirement-pending",
     ),
     *("retired-pages", "ecc-uncorrectable", "clock-reasons", "mig", "mig-next", "mig-instances", "vgpu-type"),
+    "serial",
 )
 _WHOLE_GPU = 0xFFFFFFFF
 

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct, field
 
+from deviceplugin.model import Identity
 from deviceplugin.reasons import REASONS
 from deviceplugin.state.salvage import salvage
 
@@ -88,6 +89,7 @@ class Boot(Struct):
     idle_counts: dict[str, tuple[int, int]] = {}  # see health/occupancy.py
     replugged: set[str] = set()  # their ports' error counters have not been read since
     unanswering: set[str] = set()  # silent since a failed reset or wake
+    since: dict[str, tuple[bool, float]] = {}  # by listed device: its health, and the wall-clock time it began
 
 
 class Cordon(Struct, frozen=True):
@@ -100,6 +102,32 @@ class HeldAs(Struct, frozen=True):
 
     device: str
     model: str  # empty if the device has not been seen
+
+
+class KnownCard(Struct, frozen=True):
+    """A GPU or NVSwitch that this node has had. Times are on the wall clock, which a reboot does not reset."""
+
+    address: str
+    pci_id: str
+    pci_class: str
+    identity: Identity
+    boot: str  # in which it was last seen
+    bridge: str | None = None
+    served: str | None = None  # a CardUse: what it last did for anyone
+    missing_since: float | None = None
+    replaces: str | None = None  # the card that was here before
+    replaced_at: float = 0.0
+    served_in: str = ""  # the boot
+
+
+class HistoryEntry(Struct, frozen=True):
+    """One line of `deviceplugin history`."""
+
+    at: float
+    card: str
+    event: str
+    detail: str
+    devices: tuple[str, ...] = ()
 
 
 class State(Struct):
@@ -115,6 +143,10 @@ class State(Struct):
     held_as: dict[str, HeldAs] = {}  # by resource and ID
     last_good_config: str | None = None
     follows_holders: bool = False  # so `held_as` can stand in for the kubelet's sources
+    cards: dict[str, KnownCard] = {}  # by address, with a prefix for a missing card whose address another has
+    history: list[HistoryEntry] = []
+    standing: dict[str, dict[str, str]] = {}  # by card: the faults and holders whose end the history has yet to tell
+    condition: tuple[bool, float] | None = None  # the Node's, and since when
 
 
 class Opened(NamedTuple):

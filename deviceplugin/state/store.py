@@ -19,11 +19,21 @@ _MAX_SIZE = 64 << 20
 _REST = 0.25  # between writes, whatever a tenant makes the kernel log
 
 
-def peek(state_dir: Path) -> State:
-    """The saved state, or an empty one, without changing anything on disk."""
+def read_saved(state_dir: Path) -> State:
+    """Without changing anything on disk. Raises OSError if there may be a state that cannot be read."""
     try:
-        return open_records(files.read_regular(state_dir / FILE_NAME, _MAX_SIZE)).state
-    except (OSError, StateError):
+        with files.unless_absent():
+            return open_records(files.read_regular(state_dir / FILE_NAME, _MAX_SIZE)).state
+    except StateError as error:
+        raise OSError(0, str(error), state_dir / FILE_NAME) from error
+    return State()
+
+
+def peek(state_dir: Path) -> State:
+    """The saved state, or else an empty one."""
+    try:
+        return read_saved(state_dir)
+    except OSError:
         return State()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.alerts import assert_firing
 from tests.cluster import kube
 from tests.cluster.kube import IMAGE, NAMESPACE, NODE, PLUGIN, Launcher, expect, get, kubectl, sim, soon
 from tests.cluster.old_plugin import old_plugin
@@ -148,6 +149,59 @@ def test_a_failed_gpu_shows_on_the_pod_the_node_and_in_one_event_each():
     soon(condition, ("True", "DevicesHealthy"))
 
 
+def scrape():
+    return kube.in_plugin(
+        "python", "-c", "import urllib.request as r; print(r.urlopen('http://localhost:9449/metrics').read().decode())"
+    )
+
+
+def restart_plugin():
+    kubectl("rollout", "restart", "-n", NAMESPACE, f"ds/{PLUGIN}")
+    rolled_out()
+
+
+def test_a_dead_gpu_still_alerts_after_it_has_left_the_list_and_the_pod_has_restarted():
+    kube.configure("timings: {kubeletWarmUp: 3s, forgetAfter: 3s}")
+    sim("remove", GPU_B)
+    expect(T4, 1, 1)
+    restart_plugin()
+    assert_firing(scrape(), [("GPUMissing", GPU_B)])
+    soon(condition, ("False", "CardsMissing"))
+    assert (
+        "card-missing" in kube.attempt("exec", "-n", NAMESPACE, f"ds/{PLUGIN}", "--", "deviceplugin", "doctor").stdout
+    )
+    kube.configure(TRUSTING)
+    sim("rescan")
+    expect(T4, 2, 2)
+    soon(condition, ("True", "DevicesHealthy"))
+
+
+def test_work_under_a_cordon_is_quiet():
+    def warnings():
+        found = get("events", "--field-selector", "involvedObject.kind=Node,type=Warning")["items"]
+        return {(one["metadata"]["name"], one["count"]) for one in found if one["source"].get("component") == PLUGIN}
+
+    def changed_at():
+        conditions = get("node", NODE)["status"]["conditions"]
+        return next(one["lastTransitionTime"] for one in conditions if one["type"] == "GPUDevicesHealthy")
+
+    before = warnings(), changed_at()
+    kube.in_plugin("deviceplugin", "cordon", GPU_A, "--reason", "ticket 7")
+    for work in ("unbind", "remove"):
+        sim(work, GPU_A)
+        soon(
+            lambda work=work: kube.devices()[GPU_A]["findings"][0]["reason"], "gone" if work == "remove" else "unbound"
+        )
+        assert_firing(scrape(), [])
+    restart_plugin()
+    assert_firing(scrape(), [])
+    sim("rescan")
+    kube.in_plugin("deviceplugin", "uncordon", GPU_A)
+    expect(T4, 2, 2)
+    soon(lambda: [event for event in events("Node", NODE, "GPUHealthy") if GPU_A in event["message"]])
+    assert (warnings(), changed_at()) == before
+
+
 def test_the_plugins_token_can_do_nothing_else():
     kube.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "neighbour"}, "spec": {"unschedulable": True}})
     token = kube.in_plugin("cat", "/var/run/secrets/kubernetes.io/serviceaccount/token")
@@ -200,8 +254,7 @@ def test_a_running_pod_survives_a_kubelet_restart_a_killed_plugin_and_a_rolling_
     soon(lambda: kube.plugin_pod()["status"]["containerStatuses"][0]["restartCount"], 1)
     soon(registrations, 1)
 
-    kubectl("rollout", "restart", "-n", NAMESPACE, f"ds/{PLUGIN}")
-    rolled_out()
+    restart_plugin()
     expect(T4, 2, 2)
     assert {Launcher("second", T4).running().device_ids(), launcher.device_ids()} == {GPU_A, GPU_B}
     assert (launcher.status()["phase"], launcher.status()["containerStatuses"][0]["containerID"]) == (

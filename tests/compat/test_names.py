@@ -70,6 +70,7 @@ def offered(rig):
 
 
 def test_no_json_key_metric_route_or_resource_is_gone(released, current, mixed, nvml):
+    nvml.set(None, "no-attach-works", 1)  # or release 0.1.0 would find no GPU through NVML
     mixed.node.plug(presets.card("0000:20:00.0", driver=None))
     mixed.start()
     mixed.kubelet.admit("virt-launcher-a-12345", {T4: [GPU_A]})

@@ -11,6 +11,9 @@ import pytest
 OUTDATED = (
     "tests/test_packaging.py",
     "tests/test_reporting.py::test_alerts_dashboard_and_docs_use_real_metrics_and_labels",
+    "tests/test_reporting.py::test_metrics_follow_a_device_and_go_with_it",  # a missing card now stays in the metrics
+    # doctor no longer offers to take a card from NVIDIA's driver, where containers may be using it.
+    "tests/test_doctor.py::test_each_finding_has_its_evidence_and_a_command[host-driver1]",
 )
 
 

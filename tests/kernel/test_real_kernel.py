@@ -149,7 +149,7 @@ def test_an_xid_counts_from_the_kernel_and_not_from_user_space(rig):
 
 def test_an_aer_error_that_the_kernel_recovers_from_only_warns(rig):
     guest.inject_aer("POISON_TLP")
-    rig.expect_reasons(ALONE, "aer-recovered")
+    eventually(lambda: "aer-recovered" in rig.reasons(ALONE))
     switch_to(rig, PERIODIC)
     rig.expect_reasons(ALONE, "aer-recovered", "aer-errors")
     assert rig.kubelet.counts(T4) == (2, 2)

@@ -9,9 +9,14 @@ tests:
       - {series: 'deviceplugin_device_healthy{node="n", gpu="g1", device="a"}', values: 0+0x40}
       - {series: 'deviceplugin_device_healthy{node="n", gpu="g1", device="b"}', values: 0+0x40}
       - {series: 'deviceplugin_device_healthy{node="n", gpu="g3", device="d"}', values: 1+0x40}
-      - {series: 'deviceplugin_device_holder{node="n", gpu="g1", device="a", holder_namespace="ns", holder_pod="p", source="pod-resources"}', values: 1+0x40}
+      - {series: 'deviceplugin_device_holder{node="n", gpu="g1", device="a", holder_namespace="ns", holder_pod="p", holder_vm="db", source="pod-resources"}', values: 1+0x40}
       - {series: 'deviceplugin_device_holder{node="n", gpu="g1", device="b", source="checkpoint"}', values: 1+0x40}
       - {series: 'deviceplugin_device_holder{node="n", gpu="g3", device="d", holder_namespace="ns", holder_pod="q", source="pod-resources"}', values: 1+0x40}
+      - {series: 'deviceplugin_device_finding{node="n", gpu="g4", device="e", reason="gone", severity="unhealthy"}', values: 1+0x40}
+      - {series: 'deviceplugin_device_planned{node="n", gpu="g4", device="e"}', values: 1+0x40}
+      - {series: 'deviceplugin_card_problem{node="n", gpu="g5", reason="card-missing"}', values: 1+0x40}
+      - {series: 'deviceplugin_card_problem{node="n", gpu="g6", reason="card-idle"}', values: 1+0x40}
+      - {series: 'deviceplugin_card_problem{node="n", gpu="g7", reason="off-bus"}', values: 1+0x40}
       - {series: 'deviceplugin_resource_registered{node="n", resource="lost"}', values: 0+0x40}
       - {series: 'deviceplugin_resource_registered{node="n", resource="restarted"}', values: 1 0 1+0x40}
       - {series: 'deviceplugin_config_valid{node="n"}', values: 0+0x40}
@@ -26,35 +31,80 @@ tests:
         eval_time: 3m
         exp_alerts:
           - exp_labels: {node: "n", gpu: g1, reason: xid-fatal, severity: warning}
-            exp_annotations: {summary: "GPU g1 on n is Unhealthy: xid-fatal"}
+            exp_annotations:
+              summary: "GPU g1 on n is Unhealthy: xid-fatal"
+              description: "The kubelet on n is told that GPU g1 is Unhealthy, for the reason xid-fatal. VM ns/db holds it."
+              runbook: docs/runbooks.md#a-gpu-is-unhealthy
       - alertname: GPUFailedUnderVM
         eval_time: 3m
         exp_alerts:
-          - exp_labels: {node: "n", gpu: g1, holder_namespace: ns, holder_pod: p, severity: critical}
-            exp_annotations: {summary: GPU g1 failed under ns/p}
+          - exp_labels: {node: "n", gpu: g1, holder_namespace: ns, holder_pod: p, holder_vm: db, severity: critical}
+            exp_annotations:
+              summary: "GPU g1 failed under ns/p"
+              description: "GPU g1 on n has failed under VM ns/db. Reasons: xid-fatal."
+              runbook: docs/runbooks.md#a-gpu-is-unhealthy
       - alertname: GPUFlapping
         eval_time: 10m
         exp_alerts:
           - exp_labels: {node: "n", gpu: g3, severity: warning}
-            exp_annotations: {summary: GPU g3 on n keeps failing}
+            exp_annotations:
+              summary: "GPU g3 on n keeps failing"
+              description: "GPU g3 on n has had repeated hardware faults (held-down). No VM is known to hold it."
+              runbook: docs/runbooks.md#replacing-a-card
       - {alertname: GPUFlapping, eval_time: 35m, exp_alerts: []}
       - alertname: GPUResourceNotRegistered
         eval_time: 6m
         exp_alerts:
           - exp_labels: {node: "n", resource: lost, severity: critical}
-            exp_annotations: {summary: The kubelet on n is not being told about lost}
+            exp_annotations:
+              summary: "The kubelet on n is not being told about lost"
+              description: "No VM can get lost on n, because it is not registered with the kubelet."
+              runbook: docs/runbooks.md#the-plugin-needs-attention
       - alertname: GPUPluginConfigInvalid
         eval_time: 6m
         exp_alerts:
           - exp_labels: {node: "n", severity: warning}
-            exp_annotations: {summary: The GPU plugin on n is running on its last good configuration}
+            exp_annotations:
+              summary: "The GPU plugin on n is running on its last good configuration"
+              description: "The configuration file on n is bad or missing. Running VMs are not affected."
+              runbook: docs/runbooks.md#the-plugin-needs-attention
       - alertname: GPUCoverageReduced
         eval_time: 31m
         exp_alerts:
           - exp_labels: {node: "n", source: nvml, severity: info}
-            exp_annotations: {summary: The GPU plugin on n cannot fully use nvml}
+            exp_annotations:
+              summary: "The GPU plugin on n cannot fully use nvml"
+              description: "Faults on n may go unseen, because nvml does not fully work. Running VMs are not affected."
+              runbook: docs/runbooks.md#the-plugin-needs-attention
       - alertname: GPUPluginDown
         eval_time: 6m
         exp_alerts:
           - exp_labels: {node: "n", severity: critical}
-            exp_annotations: {summary: The GPU plugin on n does not answer}
+            exp_annotations:
+              summary: "The GPU plugin on n does not answer"
+              description: "Prometheus cannot scrape the plugin on n. Running VMs keep their GPUs, but new ones may get none."
+              runbook: docs/runbooks.md#the-plugin-needs-attention
+      - alertname: GPUMissing
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {node: "n", gpu: g5, reason: card-missing, severity: warning}
+            exp_annotations:
+              summary: "Card g5 is missing from n"
+              description: "n has had a card at g5, and it is gone (card-missing). No VM is known to hold it."
+              runbook: docs/runbooks.md#replacing-a-card
+      - alertname: GPUServesNothing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {node: "n", gpu: g6, reason: card-idle, severity: warning}
+            exp_annotations:
+              summary: "Card g6 on n no longer serves VMs"
+              description: "Card g6 on n used to serve VMs, and now serves nothing (card-idle). No VM is known to hold it."
+              runbook: docs/runbooks.md#a-card-serves-nothing
+      - alertname: GPUFailedWhileIdle
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {node: "n", gpu: g7, reason: off-bus, severity: warning}
+            exp_annotations:
+              summary: "Card g7 on n has failed: off-bus"
+              description: "Card g7 on n offers nothing, and has the fault off-bus. No VM is known to hold it."
+              runbook: docs/runbooks.md#a-gpu-is-unhealthy

@@ -1,6 +1,7 @@
 """Needs helm, kubectl and promtool; `make test-manifests` fetches them."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -65,6 +66,14 @@ def test_the_examples_ask_only_for_what_the_example_cr_permits():
 
 def test_the_alerts_fire_when_they_should():
     assert "SUCCESS" in output("promtool", "test", "rules", "tests/manifests/alerts-test.yaml")
+
+
+def test_each_alert_points_to_a_runbook_that_exists():
+    headings = re.findall(r"^## (.+)", Path("docs/runbooks.md").read_text(), re.MULTILINE)
+    rules = yaml.safe_load(Path("manifests/chart/files/alerts.yaml").read_text())["groups"][0]["rules"]
+    assert {rule["annotations"]["runbook"] for rule in rules} <= {
+        f"docs/runbooks.md#{one.lower().replace(' ', '-')}" for one in headings
+    }
 
 
 def test_the_dashboards_queries_are_valid(tmp_path):

@@ -42,6 +42,7 @@ class Reading(Struct, tag=True):
     mig_instances: int | None = None
     vgpu_types: dict[int, str] = {}
     began: float | None = None  # on the monotonic clock, which all processes share
+    identity: dict[str, str | None] = {}  # by the fields of model.Identity
 
 
 class Listening(Struct, tag=True):

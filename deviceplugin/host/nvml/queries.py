@@ -49,6 +49,8 @@ def _ask(call: Callable[..., Any], *arguments: object) -> Any:
         if error.value in _GRAVE:
             raise
         return None
+    except UnicodeError:  # from a card whose own records are garbled
+        return None
 
 
 def handle_of(gpu: str) -> Any:
@@ -109,12 +111,22 @@ def _read_vgpu_types(handle: Any, reading: _Facts) -> None:
             reading.setdefault("vgpu_types", {})[type_id] = name
 
 
+def _read_identity(handle: Any, reading: _Facts) -> None:
+    reading["identity"] = {
+        "uuid": _ask(nvml.nvmlDeviceGetUUID, handle),
+        "board_serial": _ask(nvml.nvmlDeviceGetSerial, handle),
+        "part_number": _ask(nvml.nvmlDeviceGetBoardPartNumber, handle),
+        "vbios": _ask(nvml.nvmlDeviceGetVbiosVersion, handle),
+        "driver_version": _ask(nvml.nvmlSystemGetDriverVersion),
+    }
+
+
 def examine(gpu: str) -> _Facts:
     """The fields of a Reading. Raises NVMLError if NVML as a whole is unusable."""
     reading: _Facts = {}
     try:
         handle = handle_of(gpu)
-        for read in (_read_recovery_action, _read_memory, _read_clocks, _read_mig, _read_vgpu_types):
+        for read in (_read_recovery_action, _read_memory, _read_clocks, _read_mig, _read_vgpu_types, _read_identity):
             read(handle, reading)
     except nvml.NVMLError as error:
         reading["detail"] = str(error)

@@ -1,0 +1,116 @@
+"""Which of the cards that a node has had are there now, have moved, were swapped or are missing. Pure."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from deviceplugin.cards.record import CardUse
+from deviceplugin.model import Identity
+from deviceplugin.state.format import KnownCard
+
+_DISPLACED = "was-"
+_HOST = CardUse.HOST
+
+
+class Census(NamedTuple):
+    """The cards to remember from now on, and what has changed."""
+
+    cards: dict[str, KnownCard]
+    moves: dict[str, str]  # from the old key to the new
+    swapped: list[str]
+    news: list[tuple[str, str, str]]  # card, event and detail
+
+
+def take_census(
+    known: Mapping[str, KnownCard], present: Mapping[str, KnownCard], unread: Container[str], now: float
+) -> Census:
+    """`present` has what can be read of each card now. The record at an `unread` address stays as it is."""
+    census = Census({key: one for key, one in known.items() if key in unread}, {}, [], [])
+    left = {key: one for key, one in known.items() if key not in unread}
+    shared = {slot for cards in (known, present) for slot, n in Counter(map(_slot, cards.values())).items() if n > 1}
+
+    def same_slot(was: KnownCard, card: KnownCard) -> bool:
+        return _slot(card) is not None and _slot(was) == _slot(card) and _slot(card) not in shared
+
+    def same_place(was: KnownCard, card: KnownCard) -> bool:
+        return same_slot(was, card) or (was.address == card.address and not _contradict(_slot(was), _slot(card)))
+
+    # The best evidence first. With none, a reboot that loses one card and finds its like has renumbered the bus.
+    tests: list[Callable[[KnownCard, KnownCard], bool]] = [
+        lambda was, card: any(old and old == new for old, new in _numbers(was, card)),
+        lambda was, card: same_slot(was, card) and not _differ(was, card),
+        lambda was, card: same_place(was, card) and not _differ(was, card),
+        lambda was, card: was.boot != card.boot and not (_differ(was, card) or _contradict(_slot(was), _slot(card))),
+    ]
+    for test in (*tests, same_place):
+        for address, card in present.items():
+            # A test that a card would fail against itself lacks the evidence, and is not tried on the others.
+            askable = test in tests[3:] or test(card, card)
+            if askable and address not in census.cards and (key := _first(left, card, test)):
+                (_swap if test is same_place else _recognise)(census, key, left.pop(key), card, now)
+    census.cards.update((address, _as_new(card)) for address, card in present.items() if address not in census.cards)
+    for key, was in left.items():
+        _miss(census, key, was, now)
+    return census
+
+
+def _first(left: Mapping[str, KnownCard], card: KnownCard, test: Callable[[KnownCard, KnownCard], bool]) -> str | None:
+    keys = (card.address, *left) if card.address in left else left
+    return next((key for key in keys if test(left[key], card)), None)
+
+
+def _slot(card: KnownCard) -> str | None:
+    return card.identity.slot
+
+
+def _numbers(was: KnownCard, card: KnownCard) -> list[tuple[str | None, str | None]]:
+    return [(was.identity.pcie_serial, card.identity.pcie_serial), (was.identity.uuid, card.identity.uuid)]
+
+
+def _contradict(one: str | None, other: str | None) -> bool:
+    return one is not None and other is not None and one != other
+
+
+def _differ(was: KnownCard, card: KnownCard) -> bool:
+    return was.pci_id != card.pci_id or any(_contradict(*pair) for pair in _numbers(was, card))
+
+
+def _recognise(census: Census, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
+    """What can no longer be read is kept."""
+    learned = {name: value for name, value in asdict(card.identity).items() if value}
+    identity: Identity = replace(was.identity, **learned)
+    kept = replace(card, identity=identity, replaces=was.replaces, replaced_at=was.replaced_at)
+    # On NVIDIA's driver after a reboot, a card has lost its set-up. Within one boot, someone has moved it there.
+    moved = was.served == _HOST or (was.served == CardUse.PASSTHROUGH and was.served_in == card.boot)
+    if card.served is None or (card.served == _HOST and not moved):
+        kept = replace(kept, served=was.served, served_in=was.served_in)
+    census.cards[card.address] = kept
+    if key != card.address:
+        census.moves[key] = card.address
+        census.news.append((card.address, "moved", f"from {was.address}"))
+
+
+def _as_new(card: KnownCard) -> KnownCard:
+    """Nothing says that a card which is found on NVIDIA's driver is of use to anyone there."""
+    return replace(card, served=None) if card.served == _HOST else card
+
+
+def _swap(census: Census, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
+    census.cards[card.address] = replace(_as_new(card), replaces=was.identity.summary, replaced_at=now)
+    census.swapped.append(card.address)
+    if key != card.address:
+        census.moves[key] = card.address
+
+
+def _miss(census: Census, key: str, was: KnownCard, now: float) -> None:
+    heir = census.cards.get(key)
+    if heir and heir.boot == was.boot and not (was.identity.uuid or was.identity.pcie_serial):
+        return  # a nameless record of the card that is there, which NVML has since named
+    new_key = key
+    while new_key in census.cards:
+        new_key = f"{_DISPLACED}{new_key}"
+    census.cards[new_key] = replace(was, missing_since=was.missing_since or now)
+    if new_key != key:
+        census.moves[key] = new_key

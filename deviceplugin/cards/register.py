@@ -1,0 +1,113 @@
+"""The cards that a node has had, and what follows when one is missing, swapped or idle."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Set
+
+from msgspec.structs import replace
+
+from deviceplugin import reasons
+from deviceplugin.cards.census import take_census
+from deviceplugin.cards.history import History
+from deviceplugin.cards.record import CardUse
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, NVSWITCH_CLASS, Function
+from deviceplugin.model import Device, Finding, Identity, Kind, finding
+from deviceplugin.state.format import Fault, KnownCard, State
+
+# By an NVSwitch's ID, how those of its board's GPUs begin. sysfs does not say which GPUs a switch connects.
+_GPUS_OF_SWITCH = {"1ac2": "1d", "1af1": "20", "22a3": "23"}
+
+
+class Register:
+    """Owns `cards` in the saved state."""
+
+    def __init__(self, state: State, products: Mapping[str, str], history: History) -> None:
+        self._state = state
+        self._products = products
+        self._history = history
+        self._from_nvml: dict[str, tuple[int, Identity]] = {}  # by address, with the inode that it was true of
+
+    def learn(self, gpu: Function, facts: Mapping[str, str | None]) -> bool:
+        """Takes what NVML says. Returns whether that is news."""
+        inode, earlier = self._from_nvml.get(gpu.address, (gpu.inode, Identity()))
+        said = {name: value for name, value in facts.items() if value and name in Identity.__struct_fields__}
+        earlier = earlier if inode == gpu.inode else Identity()
+        self._from_nvml[gpu.address] = gpu.inode, (identity := replace(earlier, **said))
+        return identity != earlier
+
+    def count(self, present: Iterable[tuple[Function, Mapping[str, Device]]], unread: Set[str]) -> list[str]:
+        """Takes each card with its devices. Returns the addresses at which a card has been swapped."""
+        state, cards = self._state, {card.address: self._as_known(card, devices) for card, devices in present}
+        census = take_census(state.cards, cards, unread, time.time())
+        state.cards = census.cards
+        if census.moves:
+            self._history.readdress(census.moves)
+            # A card's other functions and its VFs are on its bus, and move with it.
+            buses = {
+                old[:-4]: new[:-4]
+                for old, new in census.moves.items()
+                if old.endswith(":00.0") and new.endswith(":00.0")
+            }
+            state.cordons = {
+                census.moves.get(key) or buses.get(key[:-4], key[:-4]) + key[-4:]: cordon
+                for key, cordon in state.cordons.items()
+            }
+        for news in census.news:
+            self._history.note(*news)
+        return census.swapped
+
+    def forget(self, key: str) -> None:
+        """A missing card goes altogether. One that is there is no longer expected to serve."""
+        card = self._state.cards.pop(key)
+        if card.missing_since is None:
+            self._state.cards[key] = replace(card, served=None, replaces=None)
+        else:
+            self._state.cordons.pop(key, None)
+
+    def concerns(self, key: str, serves: bool, warning_lasts: float) -> Iterator[Finding]:
+        card = self._state.cards[key]
+        if card.missing_since is not None:
+            yield finding(reasons.CARD_MISSING, key, f"{_which(card)} is missing")
+            return
+        if card.replaces is not None and time.time() < card.replaced_at + warning_lasts:
+            yield finding(reasons.CARD_REPLACED, key, f"{_which(card)} has replaced another card ({card.replaces})")
+        if not serves and card.served in (CardUse.PASSTHROUGH, CardUse.VGPU):
+            did = "served vGPUs" if card.served == CardUse.VGPU else "was passed through"
+            yield finding(reasons.CARD_IDLE, key, f"{_which(card)} {did}, and now serves nothing")
+
+    def switch_warnings(self, dead: Set[str], ignored: Set[str]) -> Iterator[Fault]:
+        cards = self._state.cards
+        for key, switch in cards.items():
+            down = switch.pci_class == NVSWITCH_CLASS and (switch.missing_since is not None or key in dead)
+            if down and key not in ignored:
+                message = f"NVSwitch {switch.address} {'has failed' if switch.missing_since is None else 'is missing'}"
+                family = _GPUS_OF_SWITCH.get(switch.pci_id, "")
+                board = (
+                    gpu
+                    for gpu, one in cards.items()
+                    if one.pci_class != NVSWITCH_CLASS and one.pci_id.startswith(family)
+                )
+                yield from (Fault(gpu, reasons.NVSWITCH_DOWN, message) for gpu in board)
+
+    def _as_known(self, card: Function, devices: Mapping[str, Device]) -> KnownCard:
+        inode, identity = self._from_nvml.get(card.address, (None, Identity()))
+        model = self._products.get(card.pci_id, f"10de:{card.pci_id}")
+        identity = replace(
+            identity if inode == card.inode else Identity(), model=model, slot=card.slot, pcie_serial=card.pcie_serial
+        )
+        own = [device for device in devices.values() if device.gpu == card.address and not device.is_companion]
+        served = None
+        if own:
+            served = CardUse.VGPU if any(device.is_vgpu for device in own) else CardUse.PASSTHROUGH
+        elif card.driver and card.driver.startswith(NVIDIA_DRIVER):
+            served = CardUse.HOST
+        boot, use = self._state.boot.id, served and served.value
+        return KnownCard(card.address, card.pci_id, card.pci_class, identity, boot, card.port, use, served_in=boot)
+
+
+def _which(card: KnownCard) -> str:
+    return f"{card.address} ({card.identity.summary})"
+
+
+def as_device(card: KnownCard) -> Device:
+    """For the configuration's selectors, which must match a card that is not there too."""
+    return Device(card.address, Kind.PASSTHROUGH, card.address, pci_id=card.pci_id, pci_class=card.pci_class)

@@ -1,0 +1,299 @@
+"""The advice for each of the daemon's findings.
+
+A command here changes only the faulty card's own functions, and never a card that works or that a VM may hold.
+Where that cannot be promised, there are only words.
+"""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from deviceplugin import reasons
+from deviceplugin.addresses import is_address
+from deviceplugin.cards.record import CardUse
+from deviceplugin.doctor.platform import Family, Host, read_text
+from deviceplugin.doctor.situation import Situation
+from deviceplugin.host import sysfs
+from deviceplugin.host.snapshot import NVIDIA_DRIVER
+from deviceplugin.model import Kind
+from deviceplugin.reasons import Action, Nature, Severity
+from deviceplugin.report.status import DeviceStatus, FindingStatus
+from deviceplugin.text import some
+
+_PCI = "/sys/bus/pci/devices"
+_AT_NEXT_BOOT = "Then drain the node and reboot it."
+_VGPU_MANAGER = "journalctl -t nvidia-vgpu-mgr -n 50"  # by tag, since the GPU Operator makes no unit for it
+# These only look, or load a module.
+_HARMLESS = {
+    reasons.NO_GPU: "lspci -nn -d 10de:",
+    reasons.NO_VFIO: "modprobe vfio-pci",
+    reasons.NO_DEVICE_NODE: "modprobe vfio-pci && ls -lR /dev/vfio",
+    reasons.NO_IOMMU_BACKEND: "modprobe vfio_iommu_type1",
+    reasons.TYPE_UNNAMED: "nvidia-smi vgpu -s -v",
+    reasons.START_FAILED: _VGPU_MANAGER,
+    reasons.STARTS_FAILING: _VGPU_MANAGER,
+    reasons.OPEN_ELSEWHERE: "find /proc/[0-9]*/fd -lname '/dev/vfio/[0-9]*' -printf '%p %l\\n'",
+    reasons.DIRECT_MAPPING: f"cat {_PCI}/{{id}}/iommu_group/reserved_regions",
+    reasons.NO_INTERRUPT_REMAPPING: "dmesg | grep -i remapping",
+    reasons.ACS_OFF: f"ls {_PCI}/{{id}}/iommu_group/devices",
+    reasons.BAR_IN_USE: "grep -A1 {id} /proc/iomem",
+    reasons.INIT_FAILED: "dmesg | grep NVRM",
+}
+_CLASSES = {"01": "a disk", "02": "a NIC", "03": "another GPU"}
+
+
+class Advice(NamedTuple):
+    """A command, words, or both. The fields are those of a Result."""
+
+    fix: str = ""
+    advice: str = ""
+    where: Literal["node", "pod", "cluster"] = "node"
+    then: str = ""
+
+
+def advise(found: FindingStatus, case: Situation) -> Advice:
+    """Advice with no words of its own gets the reason's remedy."""
+    subject = shlex.quote(found.subject)
+    if found.reason in _HARMLESS:
+        advice = Advice(_HARMLESS[found.reason].format(id=subject))
+    elif rule := _BY_REASON.get(found.reason) or _BY_ACTION.get(found.action):
+        advice = rule(found, case)
+    elif case.function and case.function.driver == NVIDIA_DRIVER:
+        advice = Advice(f"nvidia-smi -q -i {subject}")
+    else:
+        advice = Advice(f"dmesg | grep {subject}")
+    return advice._replace(advice=advice.advice or found.remedy)
+
+
+def bind_to_vfio(address: str) -> str:
+    return f"driverctl set-override {shlex.quote(address)} vfio-pci"
+
+
+def add_parameters(host: Host, parameters: str) -> Advice:
+    """To the kernel command line. Never with the reboot, which would stop every VM."""
+    if host.family is Family.RED_HAT:
+        return Advice(f"grubby --update-kernel=ALL --args={shlex.quote(parameters)}", _AT_NEXT_BOOT)
+    place = {
+        Family.DEBIAN: "GRUB_CMDLINE_LINUX in /etc/default/grub, and run update-grub",
+        Family.IMMUTABLE: "the kernel arguments in the node's machine configuration",
+    }.get(host.family, "the kernel command line")
+    return Advice(advice=f"Add {parameters} to {place}. {_AT_NEXT_BOOT}")
+
+
+def enable_iommu(host: Host) -> Advice:
+    firmware = "Enable VT-d, AMD-Vi or the SMMU in the firmware"
+    if not host.intel:  # the others need no parameter
+        return Advice(advice=f"{firmware}, and remove any parameter that turns it off. {_AT_NEXT_BOOT}")
+    advice = add_parameters(host, "intel_iommu=on iommu=pt")
+    return advice._replace(advice=f"{firmware} too. {advice.advice}")
+
+
+def _chain(commands: Iterable[str]) -> str:
+    return " && ".join(commands)
+
+
+def _to_vfio(case: Situation, addresses: Iterable[str]) -> Advice:
+    if case.host.family is Family.IMMUTABLE:
+        return Advice(advice=f"Bind {some(addresses)} to vfio-pci in the node's machine configuration.")
+    return Advice(_chain(map(bind_to_vfio, addresses)), "driverctl also binds it after a reboot or a rescan.")
+
+
+def _strangers(case: Situation) -> str | None:
+    """Words for whatever blocks the card's group and is not the card's own."""
+    own, paths = {function.address for function in case.physical}, case.survey.settings.paths
+
+    def describe(address: str, driver: str) -> str:
+        kind = (read_text(paths.pci_devices / address / "class") or "")[2:4]
+        return f"{address} ({_CLASSES.get(kind, 'another device')} on {driver})"
+
+    if strangers := [describe(*blocker) for blocker in case.blockers() if blocker[0] not in own]:
+        return (
+            f"{case.address} shares its IOMMU group with {some(strangers)}, which must stay on its driver. "
+            "Enable ACS in the firmware, or move the card to another slot."
+        )
+    return None
+
+
+def _free_group(found: FindingStatus, case: Situation) -> Advice:
+    if case.function and case.function.physfn:
+        return Advice(advice="Its VFs share a group with other devices. Enable ACS and ARI in the firmware.")
+    if words := _strangers(case):
+        return Advice(advice=words)
+    if user := case.in_use():
+        return Advice(advice=f"Stop {user}, then run doctor again for the command.")
+    if not (case.gpu and sysfs.is_vfio_driver(case.gpu.driver)):
+        return Advice(advice=f"This is a lesser function of {case.address}, which is not passed through. Exclude it.")
+    return _to_vfio(case, [address for address, _ in case.blockers()])
+
+
+def _bind(found: FindingStatus, case: Situation) -> Advice:
+    function, gpu, served = case.function, case.gpu, case.card.served
+    if user := case.in_use():
+        return Advice(advice=f"Stop {user} first: an unbind or a removal waits for it. Then run doctor again.")
+    if function is None or gpu is None:
+        return Advice(advice="Delete this vGPU and create it again.")
+    if gpu.is_silent or _is_failing(case):
+        return Advice(advice="It has a fault that no driver can help. See to that first.")
+    if served == CardUse.VGPU:
+        return _back_to_nvidia(case)
+    if gpu.driver not in (None, "nouveau") and not sysfs.is_vfio_driver(gpu.driver):
+        return Advice(advice=f"It may be at work on {gpu.driver}. {reasons.REASONS[reasons.HOST_DRIVER].remedy}")
+    paths = case.survey.settings.paths
+    if gpu.driver == "nouveau" and read_text(paths.pci_devices / case.address / "boot_vga") == "1":
+        return Advice(advice="It drives the node's console. Exclude it, or boot from another display first.")
+    if served is None and gpu.driver is None and sysfs.name_set(paths.pci_drivers / NVIDIA_DRIVER):
+        return Advice(advice="For vGPUs or containers, bind it to nvidia. To pass it through, bind it to vfio-pci.")
+    if gpu.group is None:
+        return enable_iommu(case.host)
+    if words := "Bind this VF to the driver that it had." if function.physfn else _strangers(case):
+        return Advice(advice=words)
+    return _to_vfio(case, [one.address for one in case.physical if not sysfs.is_vfio_driver(one.driver)])
+
+
+def _back_to_nvidia(case: Situation) -> Advice:
+    if (
+        case.function is None
+        or case.function.driver
+        or not sysfs.name_set(case.survey.settings.paths.pci_drivers / NVIDIA_DRIVER)
+    ):
+        return Advice(advice="It served vGPUs. Load NVIDIA's vGPU host driver, bind it to that, and create them again.")
+    lost = [one for one in _lost_vgpus(case) if case.subject in (one.id, one.parent)]
+    bind = f"echo {case.subject} > /sys/bus/pci/drivers/{NVIDIA_DRIVER}/bind"
+    return Advice(_chain([bind, *map(_create, lost)]), "It served vGPUs, so it belongs on NVIDIA's driver.")
+
+
+def _lost_vgpus(case: Situation) -> list[DeviceStatus]:
+    mdevs, functions = case.survey.snapshot.mdevs, case.survey.snapshot.functions
+    vgpus = (one for one in case.devices if one.kind is not Kind.PASSTHROUGH and one.vgpu_type_id)
+    return [one for one in vgpus if one.id not in mdevs and not (one.id in functions and functions[one.id].vgpu_type)]
+
+
+def _can_create(vgpu: DeviceStatus, case: Situation) -> bool:
+    host = case.survey.snapshot.functions.get(vgpu.parent or vgpu.id)
+    return host is not None and host.driver == NVIDIA_DRIVER and not _is_failing(case)
+
+
+def _is_failing(case: Situation) -> bool:
+    """Then nothing that is set up on it would work."""
+    grave = (found for found in case.card.findings if found.severity is Severity.UNHEALTHY)
+    return any(
+        reasons.REASONS[found.reason].nature is Nature.HARDWARE for found in grave if found.reason in reasons.REASONS
+    )
+
+
+def _create(vgpu: DeviceStatus) -> str:
+    if vgpu.kind is Kind.SRIOV:
+        return f"echo {shlex.quote(vgpu.vgpu_type_id or '')} > {_PCI}/{vgpu.id}/nvidia/current_vgpu_type"
+    create = f"{_PCI}/{vgpu.parent}/mdev_supported_types/{vgpu.vgpu_type_id}/create"
+    return f"echo {shlex.quote(vgpu.id)} > {shlex.quote(create)}"
+
+
+def _bring_back(found: FindingStatus, case: Situation) -> Advice:
+    vgpu = case.device if case.device and case.device.kind is not Kind.PASSTHROUGH else None
+    if vgpu and case.gpu:
+        if vgpu in _lost_vgpus(case) and _can_create(vgpu, case):
+            return Advice(_create(vgpu), "This creates the vGPU again. If it was deleted on purpose, do nothing.")
+        return Advice(advice=f"See to its GPU, {case.address}, and its VFs first. Then create the vGPU again.")
+    if not is_address(case.address):
+        return Advice(advice=found.remedy if case.card.missing_since else "Create this vGPU again, or stop its VM.")
+    missing = [card for card in case.survey.status.cards if card.use == CardUse.MISSING]
+    # A rescan of the whole bus would also bring back a card that someone else has taken out for work.
+    rescan = "echo 1 > /sys/bus/pci/rescan" if missing in ([], [case.card]) else _rescan_below(case)
+    words = f"If it does not return: {reasons.REASONS[reasons.CARD_MISSING].remedy}"
+    return Advice(_chain([rescan, *_set_up_again(case)]) if rescan else "", words)
+
+
+def _rescan_below(case: Situation) -> str | None:
+    return case.card.bridge and f"echo 1 > {_PCI}/{case.card.bridge}/pci_bus/{case.address.rpartition(':')[0]}/rescan"
+
+
+def _set_up_again(case: Situation) -> Iterator[str]:
+    if case.card.served == CardUse.PASSTHROUGH and case.host.family is not Family.IMMUTABLE:
+        passed = (one.id for one in case.devices if one.kind is Kind.PASSTHROUGH)
+        yield from map(bind_to_vfio, sorted({case.address, *passed}))
+    yield from (_create(one) for one in _lost_vgpus(case) if one.parent == case.address)
+
+
+def _replug(found: FindingStatus, case: Situation) -> Advice:
+    if user := case.in_use():
+        return Advice(advice=f"Stop {user} first: a removal waits for it. {found.remedy}")
+    rescan = _rescan_below(case)
+    all_passed = case.own and all(sysfs.is_vfio_driver(one.driver) and not one.physfn for one in case.own)
+    if not (rescan and all_passed) or case.host.family is Family.IMMUTABLE or found.severity is not Severity.UNHEALTHY:
+        return Advice(advice=f"{found.remedy} Its set-up must then be done again.")
+    removals = (f"echo 1 > {_PCI}/{one.address}/remove" for one in reversed(case.own))
+    return Advice(_chain([*removals, rescan, *map(bind_to_vfio, (one.address for one in case.own))]))
+
+
+def _reset(found: FindingStatus, case: Situation) -> Advice:
+    if user := case.in_use():
+        return Advice(advice=f"Stop {user}, then reset the GPU with nvidia-smi. Run doctor again for the command.")
+    if any(one.healthy for one in case.devices) or (found.severity is not Severity.UNHEALTHY and not case.devices):
+        return _cordon_first(case, "reset the GPU with nvidia-smi")
+    return Advice(f"nvidia-smi --gpu-reset -i {case.address}", then=f"deviceplugin clear {case.address}")
+
+
+def _cordon_first(case: Situation, work: str) -> Advice:
+    words = f"It still works, so a VM could start on it at any time. Cordon it, {work}, and uncordon it."
+    return Advice(f"deviceplugin cordon {case.address} --reason {shlex.quote(work)}", words, "pod")
+
+
+def _enable_vfs(found: FindingStatus, case: Situation) -> Advice:
+    if case.host.operator:
+        return Advice(advice="The GPU Operator's vGPU manager enables VFs when it starts. Read that pod's log.")
+    # It comes only with the vGPU host driver, and refuses a GPU that anything has open.
+    return Advice(f"/usr/lib/nvidia/sriov-manage -e {case.address}")
+
+
+def _create_vgpu(found: FindingStatus, case: Situation) -> Advice:
+    if lost := _lost_vgpus(case):
+        creatable = [one for one in lost if _can_create(one, case)]
+        words = "This creates the vGPUs that it had." if creatable else "See to the vGPUs that it has lost."
+        return Advice(_chain(map(_create, creatable)), words)
+    if _is_failing(case):
+        return Advice(advice="See to its fault first.")
+    snapshot, devices = case.survey.snapshot, case.survey.settings.paths.pci_devices
+    for host in case.own:
+        if host.vgpu_type == 0 and (listed := snapshot.creatable_types.get(case.address)):
+            types = {str(type_id): name for type_id, name in listed.items()}
+            command = f"echo {next(iter(types))} > {_PCI}/{host.address}/nvidia/current_vgpu_type"
+        elif host.mdev_capable and (names := sysfs.names(supported := devices / host.address / "mdev_supported_types")):
+            types = dict.fromkeys(names, "") | {
+                mdev.id: mdev.name for mdev in case.survey.status.mdev_types if mdev.id in names
+            }
+            command = f"uuidgen > {shlex.quote(f'{_PCI}/{host.address}/{supported.name}/{names[0]}/create')}"
+        else:
+            continue
+        choice = some((f"{type_id} ({name})" if name else type_id for type_id, name in types.items()), limit=40)
+        return Advice(command, f"This creates one vGPU of the first of its types, which are: {choice}.")
+    return Advice(advice="It lists no type that can be created. With MIG on, create GPU instances first.")
+
+
+def _mig_off(found: FindingStatus, case: Situation) -> Advice:
+    words = "This turns MIG off. To keep it, create instances with nvidia-smi mig -cgi; -lgip lists the profiles."
+    return Advice() if case.in_use() or case.devices else Advice(f"nvidia-smi -i {case.address} -mig 0", words)
+
+
+def _in_pod(command: str) -> Callable[[FindingStatus, Situation], Advice]:
+    return lambda found, _: Advice(command.format(id=shlex.quote(found.subject)), where="pod")
+
+
+_Rule = Callable[[FindingStatus, Situation], Advice]
+_BY_REASON: dict[str, _Rule] = {
+    reasons.GROUP_NOT_VIABLE: _free_group,
+    reasons.NO_IOMMU_GROUP: lambda _, case: enable_iommu(case.host),
+    reasons.MIG_NO_INSTANCES: _mig_off,
+    reasons.PCI_DOMAIN: _in_pod("deviceplugin cordon {id} --reason 'PCI domain is too long'"),
+    reasons.CARD_IDLE: lambda *_: Advice(),  # the finding that says why it is idle has the command
+    reasons.NVSWITCH_DOWN: lambda *_: Advice(),
+}
+_BY_ACTION: dict[str, _Rule] = {
+    Action.BIND: _bind,
+    Action.RESCAN: _bring_back,
+    Action.REPLUG: _replug,
+    Action.RESET_GPU: _reset,
+    Action.REBOOT: lambda found, _: Advice(advice=f"Drain the node first. {found.remedy}"),
+    Action.ENABLE_VFS: _enable_vfs,
+    Action.CREATE_VGPU: _create_vgpu,
+    Action.CLEAR: _in_pod("deviceplugin clear {id}"),
+}

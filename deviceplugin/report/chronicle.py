@@ -1,0 +1,78 @@
+"""Keeps the saved record of each change: the history's faults and holders, and the times that outlive a restart."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from deviceplugin import reasons
+from deviceplugin.addresses import first_function, is_address
+from deviceplugin.cards.history import HELD, History
+from deviceplugin.model import Finding, Inventory, Offer
+from deviceplugin.reasons import REASONS, Nature
+from deviceplugin.report import announcements
+from deviceplugin.report.changes import changed_offers
+from deviceplugin.state.format import State
+
+_ABOUT_THE_CARD = (reasons.CARD_MISSING, reasons.CARD_IDLE, reasons.CARD_REPLACED)
+
+
+class Chronicle:
+    """A subscriber to the inventory. It owns `condition` and `boot.since` in the saved state."""
+
+    def __init__(self, state: State, history: History) -> None:
+        self._state = state
+        self._history = history
+        self._earlier: Inventory | None = None
+
+    def changed(self, inventory: Inventory) -> None:
+        state, earlier = self._state, self._earlier or Inventory()
+        come, gone = changed_offers(inventory, earlier), changed_offers(earlier, inventory)
+        cards = {offer.device.card for offer in (*come, *gone)}
+        cards.update(_card(one) for one in set(inventory.notices).symmetric_difference(earlier.notices))
+        if self._earlier is None:
+            cards.update(state.standing)
+            state.boot.since = {}
+        for offer in gone:
+            state.boot.since.pop(offer.device.id, None)
+        state.boot.since |= {offer.device.id: (offer.healthy, offer.since) for offer in come}
+        self._tell(inventory, cards)
+        healthy = announcements.condition(inventory).healthy
+        if state.condition is None or state.condition[0] != healthy:
+            state.condition = healthy, time.time()
+        self._earlier = inventory
+
+    def _tell(self, inventory: Inventory, cards: set[str]) -> None:
+        offers: defaultdict[str, list[Offer]] = defaultdict(list)
+        for offer in inventory.offers.values():
+            if offer.findings or offer.holder:
+                offers[offer.device.card].append(offer)
+        for card in sorted(cards):
+            notices = (one for one in inventory.notices if _card(one) == card)
+            found = [(one, one.subject) for one in notices if _is_fault(one)]
+            found += [(one, o.device.id) for o in offers[card] for one in o.findings if _is_fault(one)]
+            now: dict[str, tuple[str, list[str]]] = {}
+            for one, device_id in found:
+                now.setdefault(f"fault {one.reason}", (f"{one.reason}: {one.message}", []))[1].append(device_id)
+            for key, name, device_id in self._holders(card, offers[card]):
+                now.setdefault(key, (name, []))[1].append(device_id)
+            self._history.note_standing(card, now)
+
+    def _holders(self, card: str, offers: Iterable[Offer]) -> Iterable[tuple[str, str, str]]:
+        for offer in offers:
+            if (holder := offer.holder) and (holder.pod_uid or holder.pod):
+                key = f"{HELD} {holder.pod_uid or holder.pod}"
+                if holder.pod:
+                    self._history.name_holder(card, key, holder.name)
+                yield key, holder.name, offer.device.id
+
+
+def _card(notice: Finding) -> str:
+    return first_function(notice.subject) if is_address(notice.subject) else notice.subject
+
+
+def _is_fault(found: Finding) -> bool:
+    """A busy group is none, and neither is a card that has not been set up."""
+    is_notice = REASONS[found.reason].nature is Nature.NOTICE
+    return found.reason in _ABOUT_THE_CARD or not (
+        is_notice or found.reason in (reasons.GROUP_IN_USE, reasons.CORDONED)
+    )

@@ -1,0 +1,37 @@
+"""What the shipped rules make of one scrape that stays the same for an hour. It needs promtool."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+RULES = Path("manifests/chart/files/alerts.yaml").absolute()
+
+
+def assert_firing(metrics, expected):
+    """`expected` has the name and GPU of each alert about a GPU."""
+    samples = (sample for family in text_string_to_metric_families(metrics) for sample in family.samples)
+    series = [
+        {
+            "series": one.name + "{" + ",".join(f'{k}="{v}"' for k, v in {**one.labels, "node": "n"}.items()) + "}",
+            "values": f"{one.value}+0x60",
+        }
+        for one in samples
+        if one.name.startswith(("deviceplugin_device_", "deviceplugin_card_"))
+    ]
+    query = {
+        "expr": 'group by (alertname, gpu) (ALERTS{alertstate="firing"})',
+        "eval_time": "59m",
+        "exp_samples": [{"labels": f'{{alertname="{name}",gpu="{gpu}"}}', "value": 1} for name, gpu in expected],
+    }
+    test = {
+        "rule_files": [str(RULES)],
+        "tests": [{"interval": "1m", "input_series": series, "promql_expr_test": [query]}],
+    }
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(test, file)
+        file.flush()
+        result = subprocess.run(["promtool", "test", "rules", file.name], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
