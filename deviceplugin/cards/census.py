@@ -106,7 +106,8 @@ def _swap(census: Census, key: str, was: KnownCard, card: KnownCard, now: float)
 
 def _miss(census: Census, key: str, was: KnownCard, now: float) -> None:
     heir = census.cards.get(key)
-    if heir and heir.boot == was.boot and not (was.identity.uuid or was.identity.pcie_serial):
+    nameless = not (was.identity.uuid or was.identity.pcie_serial)
+    if heir and heir.boot == was.boot and nameless and not _contradict(_slot(was), _slot(heir)):
         return  # a nameless record of the card that is there, which NVML has since named
     new_key = key
     while new_key in census.cards:
