@@ -16,6 +16,12 @@ COPY pyproject.toml README.md /src/
 COPY deviceplugin /src/deviceplugin
 RUN /opt/venv/bin/pip install --no-cache-dir --no-deps /src && /opt/venv/bin/pip uninstall -y pip
 
+# The stand-in NVML, for the simulated overlay. Nothing loads it from where the image keeps it.
+FROM ${BASE} AS simulator
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+COPY deviceplugin/sim/fake_nvml.c /
+RUN gcc -shared -fPIC -s -Wl,-soname,libnvidia-ml.so.1 -o /fake-nvml.so /fake_nvml.c -ldl
+
 FROM ${BASE}
 # With a read-only root Python cannot cache bytecode, and the base image ships none.
 RUN apt-get update && apt-get install -y --no-install-recommends libudev1 && rm -rf /var/lib/apt/lists/* \
@@ -23,6 +29,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends libudev1 && rm 
         "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 COPY --from=build /pci.ids /usr/pci.ids
 COPY --from=build /usr/share/doc/pci.ids/copyright /usr/share/doc/pci.ids/copyright
+COPY --from=simulator /fake-nvml.so /usr/lib/deviceplugin/
 COPY --from=build /opt/venv /opt/venv
 # Each of gRPC's threads would otherwise get a malloc arena of its own.
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin MALLOC_ARENA_MAX=2

@@ -156,6 +156,7 @@ class Inventory(Struct, frozen=True):
     notices: tuple[Finding, ...] = ()  # about the node, and about GPUs that are not offered
     planned: frozenset[str] = frozenset()  # the subjects of notices that are no problem
     identities: Mapping[str, Identity] = {}  # by card
+    by_card: Mapping[str, Mapping[str, Offer]] = {}  # the offers again
 
     @property
     def card_problems(self) -> list[Finding]:

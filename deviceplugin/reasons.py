@@ -270,6 +270,9 @@ TYPE_UNNAMED = _notice(
 CARD_IDLE = _notice(
     "card-idle", "A card that used to serve VMs serves nothing, as after a reboot",
     "Bind it, or create its vGPUs, again. If it is meant to be idle, run deviceplugin forget.")
+LABELS_UNKNOWN = _notice(
+    "labels-unknown", "Its name or exclusion depends on node labels that have never been read",
+    "Run the plugin with --kube-api, and check the source kubernetes-api in deviceplugin status.")
 EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
 
 _CALLS_FOR = {
@@ -288,7 +291,7 @@ _CALLS_FOR = {
         NO_IOMMU_GROUP, PCI_DOMAIN, DIRECT_MAPPING, NO_INTERRUPT_REMAPPING, ACS_OFF, BAR_UNASSIGNED, BAR_IN_USE),
     Action.ENABLE_VFS: (VFS_DISABLED,),
     Action.CREATE_VGPU: (NO_VGPU,),
-    Action.CONFIGURE: (TYPE_UNNAMED, MIG_NO_INSTANCES, VF_TOKEN),
+    Action.CONFIGURE: (TYPE_UNNAMED, LABELS_UNKNOWN, MIG_NO_INSTANCES, VF_TOKEN),
     Action.CLEAR: (HELD_DOWN, EARLIER_FAULT),
 }
 # fmt: on

@@ -1,4 +1,4 @@
-"""Writes the parts of docs/ that come from the code."""
+"""Writes the parts of docs/ and of the chart that come from the code."""
 
 import json
 import re
@@ -9,8 +9,10 @@ import click
 from deviceplugin.cli.run import run
 from deviceplugin.config.json_schema import json_schema
 from deviceplugin.reasons import PRIVILEGE, REASONS, Nature, configurable
+from hack.chart_schema import chart_schema
 
 DOCS = Path(__file__).parent.parent / "docs"
+CHART = DOCS.parent / "manifests/chart"
 
 
 def _table(header: str, rows: list[tuple[str, ...]]) -> str:
@@ -57,7 +59,8 @@ def pages() -> dict[Path, str]:
         path: marked.sub(lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", path.read_text())
         for path in (DOCS / "health.md", DOCS / "commands.md")
     }
-    return filled | {DOCS / "config.schema.json": json.dumps(json_schema(), indent=2) + "\n"}
+    schemas = {DOCS / "config.schema.json": json_schema(), CHART / "values.schema.json": chart_schema()}
+    return filled | {path: json.dumps(schema, indent=2) + "\n" for path, schema in schemas.items()}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
+from tests.fleet_rig import Fleet
 from tests.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -46,6 +47,13 @@ def operator_rig(scratch):
 def mixed(rig):
     presets.mixed(rig.node)
     return rig
+
+
+@pytest.fixture
+def fleet(scratch):
+    nodes = Fleet(scratch)
+    yield nodes
+    nodes.close()
 
 
 @pytest.fixture(scope="session")

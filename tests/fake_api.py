@@ -18,6 +18,8 @@ class _Handler(BaseHTTPRequestHandler):
         status = self.server.refusals.pop() if self.server.refusals and "reason" in body else self.server.status
         if status == 200:
             self.server.writes.append((self.command, self.path.partition("?")[0], body))
+        if "/nodes/" in self.path:  # the reply to a patch is the whole Node
+            body = body | {"metadata": {"name": "node", "labels": self.server.labels}}
         answer = json.dumps(body if status == 200 else {"kind": "Status", "code": status, "message": "no"}).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -50,7 +52,7 @@ class FakeApi(ThreadingHTTPServer):
             self.socket = context.wrap_socket(self.socket, server_side=True)
             cluster["certificate-authority"] = str(tls[2])
         self.writes, self.status, self.answering = [], 200, threading.Event()
-        self.attempts, self.dripping = [], False
+        self.attempts, self.dripping, self.labels = [], False, {}
         self.refusals = []  # the statuses for the next events
         self.answering.set()
         config = {

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,15 @@ def test_check(mixed, text, expected):
 def test_something_else_is_refused(mixed, text):
     result = mixed.cli("kubevirt-config", "--check", "-", stdin=text)
     assert result.returncode == 2 and "<stdin>" in result.stderr
+
+
+@pytest.mark.parametrize(("preset", "file"), [(presets.hgx_h100, "vmi-hgx.yaml"), (presets.grace, "grace.yaml")])
+def test_the_hgx_examples_ask_for_what_such_a_node_gives(rig, preset, file):
+    preset(rig.node)
+    rig.start()
+    text = Path("manifests/examples/hgx", file).read_text()
+    *crs, vmi = yaml.safe_load_all(text)
+    devices = vmi["spec"]["domain"]["devices"]
+    asked = Counter(one["deviceName"] for one in (*devices["gpus"], *devices.get("hostDevices", ())))
+    assert {one.resource: len(one.ids) for one in rig.kubelet.admit("vm", dict(asked))} == asked
+    assert not crs or problems(rig, text) == {}

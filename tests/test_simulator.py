@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually
 
@@ -74,3 +75,20 @@ def test_it_will_not_touch_a_tree_that_it_did_not_make(rig, command):
     before = sorted(real.rglob("*"))
     assert rig.cli("sim", "--root", str(real), *command).returncode == 2
     assert sorted(real.rglob("*")) == before
+
+
+def test_a_node_is_reused_for_its_own_preset_and_rebuilt_for_any_other(scratch, rig):
+    def create(preset):
+        assert rig.cli("sim", f"--root={scratch}/fake", "create", preset, "--reuse").returncode == 0
+        return FakeNode(scratch / "fake")
+
+    create("mixed").remove("0000:3b:00.0")
+    assert not create("mixed").is_present("0000:3b:00.0")
+    for preset in ("grace", "mig", "empty"):
+        node = create(preset)
+    assert [path.name for path in node.paths.vfio.iterdir()] == ["vfio"] and not list(node.paths.dev.glob("egm*"))
+
+
+def test_a_masked_kernel_log_does_not_pass_for_working(mixed):
+    mixed.start("--kernel-log=/dev/null")
+    assert mixed.source("kernel-log").state == "reduced"

@@ -15,6 +15,7 @@ from deviceplugin.cards.observations import (
     Cordoned,
     Forgotten,
     Held,
+    Labelled,
     Observation,
     Polled,
     Reported,
@@ -24,7 +25,7 @@ from deviceplugin.cards.record import Card, Holders
 from deviceplugin.cards.register import Register, as_device
 from deviceplugin.cards.sighting import Sighting, sight
 from deviceplugin.config.schema import Config
-from deviceplugin.discovery.devices import Discovery, as_passthrough
+from deviceplugin.discovery.devices import Discovery, as_passthrough, possible_vgpus
 from deviceplugin.discovery.pools import Pools
 from deviceplugin.discovery.type_names import TypeNames
 from deviceplugin.health import flapping, links
@@ -42,7 +43,7 @@ _CLOSING_TAKES = 0.2  # from a pod's end to its VM's
 
 
 class Node:
-    """Owns the saved faults, hold-downs, cordons and vGPU type names. Its clock is injected."""
+    """Owns the saved faults, hold-downs, cordons, labels and vGPU type names. Its clock is injected."""
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class Node:
             state.boot = Boot(boot_id)
         self.state = state
         self.config = config
-        self.pools = Pools(config, name)
+        self.pools = Pools(config, name, state.node_labels)
         self.snapshot = Snapshot()
         self.holders = Holders()
         self.ledger = Ledger(state.boot, clock)
@@ -94,6 +95,10 @@ class Node:
         """The physical functions that are on a VFIO driver and not excluded."""
         return [address for one in self._sightings.values() for address in one.passed_through]
 
+    def vgpu_types(self, gpu: Function) -> list[Device]:
+        """What the card could host, as far as it has said, each as a device that does not exist yet."""
+        return possible_vgpus(gpu, self._sightings[gpu.card].seen, self._type_names.known(gpu, self.config))
+
     def excludes(self, function: Function) -> bool:
         return self.pools.excludes(as_passthrough(function, {}))
 
@@ -115,8 +120,11 @@ class Node:
                     self._released_at |= dict.fromkeys(self.holders.by_device.keys() - holders.by_device.keys(), at)
                     self.holders = holders
                 case Configured(config) if config is not self.config:
-                    self.config, self.pools = config, Pools(config, self._name)
-                    touched |= self._discover(self.snapshot.by_card())
+                    self.config = config
+                    touched |= self._select_anew()
+                case Labelled(labels) if labels != self.state.node_labels:
+                    self.state.node_labels = dict(labels)
+                    touched |= self._select_anew()
                 case Cordoned(subject, None):
                     self.state.cordons.pop(subject, None)
                 case Cordoned(subject, cordon) if cordon:
@@ -152,6 +160,10 @@ class Node:
                 assessed[address] = case, earlier[1] if earlier and earlier[1] == card else card
         self._assessed = assessed
         return {address: card for address, (_, card) in assessed.items()}
+
+    def _select_anew(self) -> set[str]:
+        self.pools = Pools(self.config, self._name, self.state.node_labels)
+        return self._discover(self.snapshot.by_card())
 
     def _take_snapshot(self, snapshot: Snapshot) -> set[str]:
         """Returns the cards that changed."""

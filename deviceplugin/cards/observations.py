@@ -45,6 +45,12 @@ class Configured(NamedTuple):
     config: Config
 
 
+class Labelled(NamedTuple):
+    """The Node's labels, as the API server has them."""
+
+    labels: Mapping[str, str]
+
+
 class Cordoned(NamedTuple):
     """By the operator. None lifts the cordon."""
 
@@ -64,4 +70,4 @@ class Forgotten(NamedTuple):
     card: str
 
 
-Observation = Scanned | Reported | Polled | Held | Configured | Cordoned | Cleared | Forgotten
+Observation = Scanned | Reported | Polled | Held | Configured | Labelled | Cordoned | Cleared | Forgotten

@@ -14,6 +14,7 @@ _COMMANDS = {
     "status": "status",
     "doctor": "doctor",
     "kubevirt-config": "kubevirt_config",
+    "fleet": "fleet",
     "cordon": "control",
     "uncordon": "control",
     "clear": "control",
@@ -60,3 +61,10 @@ def main(arguments: list[str] | None = None) -> None:
 def run_main() -> None:
     """The name that NVIDIA's GPU Operator starts."""
     main(["run", *sys.argv[1:]])
+
+
+def kubectl_main() -> None:
+    """The name under which kubectl finds a plugin."""
+    from deviceplugin.cli.fleet import fleet
+
+    fleet(prog_name="kubectl gpus")

@@ -10,6 +10,7 @@ from deviceplugin.config import load
 from deviceplugin.config.cautions import cautions
 from deviceplugin.config.json_schema import json_schema
 from deviceplugin.config.schema import ConfigError
+from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.text import printable
 
 
@@ -32,11 +33,12 @@ def check(file: Path, output: str) -> None:
         if output == "json":
             print_json({"ok": False, "error": str(error)})
         raise BadInput(f"{file}: {error}") from error
+    warnings = [*cautions(parsed), *name_warnings(parsed)]
     if output == "json":
-        print_json({"ok": True, "config": parsed, "warnings": cautions(parsed)})
+        print_json({"ok": True, "config": parsed, "warnings": warnings})
     else:
         click.echo(printable(f"{file} is valid"))
-        for caution in cautions(parsed):
+        for caution in warnings:
             click.echo(f"Warning: {caution}", err=True)
 
 

@@ -6,46 +6,75 @@ import click
 import yaml
 
 from deviceplugin.cli.options import BadInput, input_errors, node_options, output_option, settings_from
-from deviceplugin.cli.output import finish_with, print_json
+from deviceplugin.cli.output import finish_with, print_json, wrapped
 from deviceplugin.config import yaml_text
 from deviceplugin.doctor import kubevirt
+from deviceplugin.doctor.kubevirt_check import Nodes
+from deviceplugin.doctor.kubevirt_cr import HCO_V1, HCO_V1BETA1, KUBEVIRT, Cr, NotKubeVirtConfig, read_crs
+from deviceplugin.doctor.kubevirt_patch import ALLOW_LIST, merged, needed
 from deviceplugin.doctor.survey import survey
+from deviceplugin.state.store import peek
+
+_SCHEMAS = {"kubevirt": KUBEVIRT, "hyperconverged": HCO_V1BETA1, "hyperconverged-v1": HCO_V1}
+
+all_types_option = click.option(
+    "--all-types", is_flag=True, help="Add the vGPU types that the cards support and have not created yet."
+)
+
+
+def crs_in(file: BinaryIO) -> list[Cr]:
+    try:
+        documents = yaml_text.documents(yaml_text.decode(file.read(yaml_text.MAX_BYTES + 1)))
+        return read_crs([document.plain() for document in documents])
+    except (yaml_text.YamlError, NotKubeVirtConfig) as error:
+        raise BadInput(f"{file.name}: {error}") from error
+
+
+def print_patch(patch: dict[str, Any], remarks: list[str], output: str) -> None:
+    """In YAML the remarks are comments, so that they stay with a patch that is saved."""
+    for remark in remarks:
+        click.echo(wrapped(remark, "# ", "# "), err=output == "json")
+    if output == "json":
+        print_json(patch)
+    else:
+        click.echo(yaml.safe_dump(patch, sort_keys=False), nl=False)
 
 
 @click.command()
 @click.option(
     "--for",
     "kind",
-    type=click.Choice(["kubevirt", "hyperconverged"], case_sensitive=False),
+    type=click.Choice(list(_SCHEMAS), case_sensitive=False),
     default="kubevirt",
     show_default=True,
-    help="The kind of CR to print a patch for.",
+    help="The kind of CR to print a patch for. hyperconverged is its version v1beta1.",
 )
 @click.option("--check", "existing", type=click.File("rb"), help="Check this CR instead; - is standard input.")
+@all_types_option
 @node_options
 @output_option("yaml", "json")
-def kubevirt_config(kind: str, existing: BinaryIO | None, output: str, **options: Any) -> None:
+def kubevirt_config(kind: str, existing: BinaryIO | None, output: str, all_types: bool = False, **options: Any) -> None:
     """Print or check KubeVirt's permittedHostDevices for this node.
 
-    The output is a merge patch for the CR. Its lists replace the CR's, so join those of different
-    nodes first. With --check the exit status is 1 on a problem.
+    The output is a merge patch whose lists replace the CR's. `deviceplugin fleet kubevirt-config`
+    covers every node, and keeps what the CR has. With --check the exit status is 1 on a problem.
     """
+    settings = settings_from(**options)
     with input_errors():
-        status = survey(settings_from(**options), use_nvml=True).status
+        status = survey(settings, use_nvml=True).status
     if existing:
-        try:
-            documents = yaml_text.documents(yaml_text.decode(existing.read(yaml_text.MAX_BYTES + 1)))
-            results = kubevirt.check(status, [document.plain() for document in documents])
-        except (yaml_text.YamlError, kubevirt.NotKubeVirtConfig) as error:
-            raise BadInput(f"{existing.name}: {error}") from error
-        finish_with(results, output)
-    if not status.resources:
+        nodes = Nodes([(status, peek(settings.state_dir).node_labels)])
+        finish_with(kubevirt.check_all(crs_in(existing), nodes), output)
+    if not (wanted := needed([status], all_types)):
         raise click.ClickException("this node offers no device; deviceplugin doctor says why")
-    patch = kubevirt.patch(status, hyperconverged=kind == "hyperconverged")
-    for selector in kubevirt.repeated_selectors(status) if kind == "hyperconverged" else ():
-        warning = f"Warning: a HyperConverged CR takes each selector once, and several resources have {selector!r}"
-        click.echo(warning, err=True)
-    if output == "json":
-        print_json(patch)
-    else:
-        click.echo(yaml.safe_dump(patch, sort_keys=False), nl=False)
+    schema = _SCHEMAS[kind]
+    for selector in kubevirt.repeated_selectors(status) if schema.is_hco else ():
+        note = f"Note: HyperConverged takes each selector once, so each further {selector!r} has an ending"
+        click.echo(note, err=True)
+    remarks = [f"These lists replace the CR's, other nodes' entries included. {ALLOW_LIST}"]
+    if schema is HCO_V1BETA1:
+        remarks.append(
+            "This is for hyperconvergeds.v1beta1.hco.kubevirt.io. From HCO 1.18 kubectl prefers v1, which ignores "
+            "it: use --for hyperconverged-v1."
+        )
+    print_patch(merged(Cr(schema, {}), wanted), remarks, output)

@@ -48,6 +48,16 @@ def option(flag: str, *names: str, also: str | None = None, **settings: Any) -> 
     return click.option(flag, *names, envvar=envvar, show_envvar=True, show_default=True, **settings)
 
 
+def parsed_by(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
+
+
 def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
@@ -78,6 +88,7 @@ def node_options(function: F) -> F:
     decorate: Callable[[F], F] = _all(
         option("--root", type=_DIRECTORY, default="/", help="Where sys, dev, proc and pci.ids are."),
         option("--dev-dir", type=PATH, help="The host's /dev, if it is not dev under the root."),
+        option("--kernel-log", type=PATH, help="The kernel log, if it is not kmsg in the host's /dev."),
         state_options,
         option("--pci-ids", type=PATH, help="The pci.ids that names resources. Default: the usual places."),
         option(
@@ -111,11 +122,12 @@ def settings_from(
     state_dir: Path | None,
     driver_root: Path | None,
     pod_resources_socket: Path | None = None,
+    kernel_log: Path | None = None,
     **others: Any,
 ) -> Settings:
     root, plugin_dir = root.absolute(), plugin_dir.absolute()
     return Settings(
-        paths=HostPaths(root, dev_dir.absolute() if dev_dir else None),
+        paths=HostPaths(root, dev_dir and dev_dir.absolute(), kernel_log and kernel_log.absolute()),
         plugin_dir=plugin_dir,
         state_dir=state_directory(plugin_dir, state_dir),
         pod_resources_socket=(pod_resources_socket or plugin_dir.parent / "pod-resources/kubelet.sock").absolute(),

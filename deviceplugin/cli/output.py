@@ -14,7 +14,7 @@ from deviceplugin.text import printable
 _MARKS = {"ok": ("ok     ", "green"), "problem": ("PROBLEM", "red"), "unknown": ("UNKNOWN", "yellow")}
 _MARKS["warning"] = "WARNING", "yellow"
 _PLACES = {"node": "On the node, as root", "pod": "In the plugin's pod", "cluster": "Wherever kubectl works"}
-_EXIT_UNKNOWN = 3
+EXIT_UNKNOWN = 3
 
 
 def print_json(value: object, indent: int | None = 2) -> None:
@@ -27,21 +27,30 @@ def wrapped(text: str, first: str, rest: str | None = None) -> str:
     return textwrap.fill(printable(text), width, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
 
 
+def mark_of(outcome: str, warning: bool) -> str:
+    mark, colour = _MARKS["warning" if warning else outcome]
+    return click.style(mark, fg=colour)
+
+
+def print_commands(result: Result, lead: str = "") -> None:
+    for place, command in ((lead + _PLACES[result.where], result.fix), (f"Then {_PLACES['pod'].lower()}", result.then)):
+        if command:
+            click.echo(f"        {place}:\n        $ {printable(command)}")  # one line, to be pasted
+
+
+def exit_status(outcomes: Sequence[str]) -> int:
+    return 1 if "problem" in outcomes else EXIT_UNKNOWN if "unknown" in outcomes else 0
+
+
 def finish_with(results: Sequence[Result], output: str) -> NoReturn:
     outcomes = [result.outcome for result in results]
     if output == "json":
         print_json({"ok": set(outcomes) <= {"ok"}, "results": results})
     else:
         for result in sorted(results, key=lambda result: (result.outcome != "ok", result.warning)):
-            mark, colour = _MARKS["warning" if result.warning else result.outcome]
-            click.echo(f"{click.style(mark, fg=colour)} {result.check}")
+            click.echo(f"{mark_of(result.outcome, result.warning)} {result.check}")
             for line in filter(None, (result.evidence, result.advice)):
                 click.echo(wrapped(line, " " * 8))
-            for place, command in (
-                (_PLACES[result.where], result.fix),
-                (f"Then {_PLACES['pod'].lower()}", result.then),
-            ):
-                if command:
-                    click.echo(f"        {place}:\n        $ {printable(command)}")  # one line, to be pasted
+            print_commands(result)
         click.echo(f"\nProblems: {outcomes.count('problem')}. Could not be checked: {outcomes.count('unknown')}.")
-    raise SystemExit(1 if "problem" in outcomes else _EXIT_UNKNOWN if "unknown" in outcomes else 0)
+    raise SystemExit(exit_status(outcomes))

@@ -3,27 +3,14 @@
 import gc
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from deviceplugin import __version__, files, logs
-from deviceplugin.cli.options import PATH, BadInput, input_errors, node_options, option, settings_from
+from deviceplugin.cli.options import PATH, BadInput, input_errors, node_options, option, parsed_by, settings_from
 from deviceplugin.config.values import Duration, Period
 from deviceplugin.kubelet.sockets import fresh_name
-
-
-def _parsed_by(
-    parse: Callable[[str], object],
-) -> Callable[[click.Context, click.Parameter, str | None], object]:
-    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
-        try:
-            return None if text is None else parse(text)
-        except ValueError as error:
-            raise click.BadParameter(str(error)) from error
-
-    return callback
 
 
 def _address(text: str) -> tuple[str, int] | None:
@@ -35,11 +22,11 @@ def _address(text: str) -> tuple[str, int] | None:
 
 @click.command()
 @node_options
-@option("--interval", metavar="DURATION", callback=_parsed_by(Period.parse), help="Between checks. Default: 2s.")
+@option("--interval", metavar="DURATION", callback=parsed_by(Period.parse), help="Between checks. Default: 2s.")
 @option(
     "--forget-after",
     metavar="DURATION",
-    callback=_parsed_by(Duration.parse),
+    callback=parsed_by(Duration.parse),
     help="How long a lost device stays listed as Unhealthy. Default: 5m.",
 )
 @option("--repair", type=click.Choice(["off", "dry-run", "on"]), help="Rebind and rescan GPUs. Default: off.")
@@ -52,7 +39,7 @@ def _address(text: str) -> tuple[str, int] | None:
 @option(
     "--http-address",
     metavar="[HOST]:PORT",
-    callback=_parsed_by(_address),
+    callback=parsed_by(_address),
     help="Serve /healthz, /readyz and /metrics here. Default: off.",
 )
 @option("--kube-api/--no-kube-api", default=False, help="Send events and a Node condition to the API server.")

@@ -47,10 +47,16 @@ def sim(context: click.Context, root: Path) -> None:
 @click.argument("preset", type=click.Choice(list(PRESETS)), default="mixed", metavar="[PRESET]")
 @click.option("--iommufd", is_flag=True, help="Add /dev/iommu and /dev/vfio/devices.")
 @click.option("--real-nodes", is_flag=True, help="Make character devices, for a real runtime. Needs root.")
+@click.option("--reuse", is_flag=True, help="Keep a fake node of this preset that is there, and replace any other.")
 @click.pass_obj
-def create(root: Path, preset: str, iommufd: bool, real_nodes: bool) -> None:
+def create(root: Path, preset: str, iommufd: bool, real_nodes: bool, reuse: bool = False) -> None:
     """Build a fake node."""
-    PRESETS[preset](FakeNode.create(root, iommufd, real_nodes))
+    made_from = root / "sim" / f"preset-{preset}"
+    if not (reuse and made_from.exists()):
+        if reuse and made_from.parent.exists():
+            FakeNode(root).dismantle()
+        PRESETS[preset](FakeNode.create(root, iommufd, real_nodes))
+        made_from.touch()
     click.echo(f"deviceplugin sim --root {root} kubelet")
     click.echo(f"deviceplugin run --root {root} --plugin-dir {root}/kubelet/device-plugins")
 

@@ -45,6 +45,9 @@ def render(status: Status, everything: bool) -> Iterator[str]:
     if status.cordons:
         yield "\n" + click.style("Cordons", bold=True)
         yield from (wrapped(f"{c.id} {_origin(c)}: {c.reason}", "  ", "    ") for c in status.cordons)
+    if warnings := (*status.config_warnings, *status.name_warnings):
+        yield "\n" + click.style("Configuration", bold=True)
+        yield from (wrapped(warning, "  ", "    ") for warning in warnings)
     yield from _cards(status, everything)
     yield "\n" + click.style("Sources", bold=True)
     for state in ("working", "idle", "off"):

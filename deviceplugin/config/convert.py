@@ -48,6 +48,8 @@ def _dictionary(node: Node, kinds: tuple[Any, ...], key: str) -> dict[Any, Any]:
     converted = {}
     for name, child in _entries(node, key).items():
         parsed = convert(Node(name, child.line), kinds[0], f"{key}.{name}")
+        if child.value == [] and get_origin(kinds[1]) is tuple:
+            raise _error(child, f"{key}.{name}", "it has no value")
         if parsed in converted:
             raise _error(child, f"{key}.{name}", f"{parsed} is given twice")
         converted[parsed] = convert(child, kinds[1], f"{key}.{name}")

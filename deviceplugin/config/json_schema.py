@@ -1,44 +1,54 @@
 """The JSON Schema of the configuration file, for editors. It follows the same types as the checks do."""
 
+from collections.abc import Callable
 from enum import Enum
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 from msgspec import Struct, structs
 
 from deviceplugin.config.schema import CONFIGURABLE_REASONS, Config, Selector
 from deviceplugin.config.values import plain
 
+_Scalar = Callable[[Any], dict[str, Any]]
+
 
 def json_schema() -> dict[str, Any]:
-    schema = _of(Config)
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **config_schema(_scalar)}
+
+
+def config_schema(scalar: _Scalar) -> dict[str, Any]:
+    """`scalar` gives the schema of each type that is one value."""
+    schema = _of(Config, scalar)
     reasons = schema["properties"]["severity"]["properties"]["reasons"]
     reasons["propertyNames"] = {"enum": list(CONFIGURABLE_REASONS)}
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+    return schema
 
 
-def _of(kind: Any) -> dict[str, Any]:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is Annotated:
-        return {"description": arguments[1], **_of(arguments[0])}
-    if origin is tuple:
-        item = _of(arguments[0])
-        return {"anyOf": [item, {"type": ["array", "null"], "items": item}]}
-    if origin is dict:
-        return {"type": ["object", "null"], "additionalProperties": _of(arguments[1])}
-    if origin is Literal:
+def _scalar(kind: Any) -> dict[str, Any]:
+    if choices := get_args(kind):
         # YAML 1.1 reads a bare `on` or `off` as a boolean.
-        return {"enum": [*arguments, *([True, False] if "on" in arguments else [])]}
+        return {"enum": [*choices, *([True, False] if "on" in choices else [])]}
     if issubclass(kind, Enum):
         return {"enum": [member.value for member in kind]}
-    if issubclass(kind, Struct):
-        return _section(kind)
     return {"type": "string"} if kind is str else dict(kind.SCHEMA)
 
 
-def _section(kind: type[Struct]) -> dict[str, Any]:
+def _of(kind: Any, scalar: _Scalar) -> dict[str, Any]:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return {"description": arguments[1], **_of(arguments[0], scalar)}
+    if origin is tuple:
+        item = _of(arguments[0], scalar)
+        return {"anyOf": [item, {"type": ["array", "null"], "items": item}]}
+    if origin is dict:
+        return {"type": ["object", "null"], "additionalProperties": _of(arguments[1], scalar)}
+    return _section(kind, scalar) if origin is None and issubclass(kind, Struct) else scalar(kind)
+
+
+def _section(kind: type[Struct], scalar: _Scalar) -> dict[str, Any]:
     fields = structs.fields(kind)
     properties = {
-        field.encode_name: _of(field.type)
+        field.encode_name: _of(field.type, scalar)
         | ({"default": plain(field.default)} if isinstance(field.default, str | float) else {})
         for field in fields
     }

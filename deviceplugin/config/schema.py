@@ -38,6 +38,7 @@ class Selector(_Section, frozen=True):
     pci_class: tuple[PciClass, ...] = field(default=(), name="class")
     vgpu_type: tuple[Glob, ...] = ()
     node: tuple[Glob, ...] = ()
+    node_labels: dict[str, tuple[str, ...]] = {}
 
 
 class CordonRule(Selector, frozen=True, kw_only=True):
@@ -80,6 +81,7 @@ class Timings(_Section, frozen=True):
     repair_deadline: Period = Period(60)
     kubelet_warm_up: Duration = Duration(20)
     driver_quiet: Duration = Duration(20)
+    label_poll: Period = Period(30)
 
 
 class Config(_Section, frozen=True):
@@ -97,3 +99,7 @@ class Config(_Section, frozen=True):
     vgpu_placement: Literal["pack", "spread"] = "pack"
     vgpu_type_names: Annotated[dict[PciId, dict[int, str]], "Names of SR-IOV vGPU types, by PCI ID and type ID."] = {}
     cordon: tuple[CordonRule, ...] = ()
+
+    @property
+    def selectors(self) -> list[Selector]:
+        return [*self.exclude, *self.cordon, *(pool.match for pool in self.pools)]

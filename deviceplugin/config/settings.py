@@ -31,8 +31,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     nvml: NvmlMode | None = None
 
     def apply_to(self, config: Config) -> Config:
-        selectors = [*config.exclude, *config.cordon, *(pool.match for pool in config.pools)]
-        if not self.node_name and any(selector.node for selector in selectors):
+        if not self.node_name and any(selector.node for selector in config.selectors):
             raise ConfigError("node: selecting by node needs --node-name, or NODE_NAME in the environment")
         timings = replace(config.timings, **_given(interval=self.interval, forget_after=self.forget_after))
         return replace(config, timings=timings, **_given(repair=self.repair, nvml=self.nvml))

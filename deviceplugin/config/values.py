@@ -1,4 +1,7 @@
-"""The kinds of value that people type, each with a forgiving parser and its JSON Schema."""
+"""The kinds of value that people type, each with a forgiving parser and its JSON Schema.
+
+`FORM` is a pattern, without regard to case, that all good values fit. It is for where the parser cannot run.
+"""
 
 import json
 import re
@@ -13,6 +16,9 @@ _NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|sec|s|min|m|h|d)")
+_PCI_ID = r"(?:(?:0x)?([0-9a-f]{4}):)?(?:0x)?([0-9a-f]{4})"
+_HEX_CLASS = r"(?:0x)?((?:[0-9a-f]{2}){1,3})"
+_ADDRESS = r"([0-9a-f*?]{1,8}):([0-9a-f*?]{1,2}):([01*?]?[0-9a-f*?])(?:\.([0-7*?]))?"
 _CLASSES = {"gpu": "03", "nvswitch": "0680", **{name: code for code, name in COMPANION_CLASSES.items()}}
 
 
@@ -20,6 +26,7 @@ class Duration(float):
     """In seconds."""
 
     SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "number"], "examples": ["500ms", "2s", "5m", 90]}
+    FORM: ClassVar[str] = rf"[0-9.]+|(?:{_SPAN.pattern})+"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -48,10 +55,11 @@ class PciId(str):
         "type": ["string", "integer"],
         "examples": ["10de:1eb8", "0x1eb8", 2330],
     }
+    FORM: ClassVar[str] = _PCI_ID
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"(?:(?:0x)?([0-9a-f]{4}):)?(?:0x)?([0-9a-f]{4})", text.strip().lower())
+        match = re.fullmatch(_PCI_ID, text.strip().lower())
         if not match:
             raise ValueError(f"{text!r} is not a PCI ID of four hex digits, such as 10de:1eb8 or 1eb8")
         if match[1] not in (None, "10de"):
@@ -63,11 +71,12 @@ class PciClass(str):
     """The leading hex digits of a class."""
 
     SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"], "examples": [*_CLASSES, "0302"]}
+    FORM: ClassVar[str] = "|".join((_HEX_CLASS, *_CLASSES))
 
     @classmethod
     def parse(cls, text: str) -> Self:
         word = text.strip().lower()
-        match = re.fullmatch(r"(?:0x)?((?:[0-9a-f]{2}){1,3})", _CLASSES.get(word, word))
+        match = re.fullmatch(_HEX_CLASS, _CLASSES.get(word, word))
         if not match:
             raise ValueError(f"{text!r} is neither a hex class such as 0302 nor one of {', '.join(_CLASSES)}")
         return cls(match[1][:4])
@@ -77,6 +86,7 @@ class AddressPattern(str):
     """A glob over addresses as sysfs spells them."""
 
     SCHEMA: ClassVar[dict[str, Any]] = {"type": "string", "examples": ["0000:3b:00.0", "3B:00", "0000:8?:*"]}
+    FORM: ClassVar[str] = rf"\*|[0-9a-f*?]{{1,8}}:[0-9a-f*?]{{1,2}}(?:\.[0-7*?])?|{_ADDRESS}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -85,8 +95,7 @@ class AddressPattern(str):
             return cls("*")
         if len(parts) == 2:
             parts = [parts[0], "*", "*"] if len(parts[0]) > 2 and parts[1] == "*" else ["0", *parts]
-        pattern = r"([0-9a-f*?]{1,8}):([0-9a-f*?]{1,2}):([01*?]?[0-9a-f*?])(?:\.([0-7*?]))?"
-        match = re.fullmatch(pattern, ":".join(parts))
+        match = re.fullmatch(_ADDRESS, ":".join(parts))
         if not match:
             raise ValueError(f"{text!r} is not a PCI address or pattern, such as 0000:3b:00.0 or 3b:*")
         domain, bus, slot, function = match.groups()
@@ -102,6 +111,7 @@ class Glob(str):
     """Compared without regard to case, and with white space as `_`."""
 
     SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"]}
+    FORM: ClassVar[str] = r"\S.*"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -114,6 +124,7 @@ class ResourceName(str):
     """An extended resource's name that the kubelet accepts, with its domain."""
 
     SCHEMA: ClassVar[dict[str, Any]] = {"type": ["string", "integer"], "examples": ["nvidia.com/t4", "t4"]}
+    FORM: ClassVar[str] = rf"(?:{_DNS_LABEL}(?:\.{_DNS_LABEL})*/)?{_NAME}"
 
     @classmethod
     def parse(cls, text: str) -> Self:

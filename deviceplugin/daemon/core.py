@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from deviceplugin import logs
 from deviceplugin.allocation.allocator import Allocator
 from deviceplugin.allocation.last_look import LastLook
-from deviceplugin.cards.observations import Configured, Observation, Polled
+from deviceplugin.cards.observations import Configured, Labelled, Observation, Polled
 from deviceplugin.config.cautions import cautions
+from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.daemon import commands
@@ -18,6 +19,7 @@ from deviceplugin.daemon.holders_service import HoldersService
 from deviceplugin.daemon.nvml_service import NvmlService
 from deviceplugin.daemon.repair_service import RepairService
 from deviceplugin.daemon.watch_service import WatchService
+from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.health.incidents import What
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.inventory.engine import Engine
@@ -26,10 +28,10 @@ from deviceplugin.kubelet.claims import Claims
 from deviceplugin.kubelet.endpoints import Endpoints
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.model import Coverage, Device, Inventory
-from deviceplugin.report import status
 from deviceplugin.report.admin import AdminServer, Reply, Request
 from deviceplugin.report.changes import CoverageLog, Transition, log_changes
 from deviceplugin.report.chronicle import Chronicle
+from deviceplugin.report.status import Status, describe
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.state.store import Store, make_directory
 from deviceplugin.tasks import Supervisor
@@ -69,7 +71,7 @@ class Daemon:
         watch.file_events.watch(settings.plugin_dir, self._on_plugin_dir)
         if settings.config_file:
             watch.file_events.watch(settings.config_file.parent, self._on_config_dir, writes=True)
-        self._readings: list[Polled] = []
+        self._observed: list[Observation] = []
         self._nvml = NvmlService(settings, engine, self._on_reading, watch.incidents.from_nvml, tasks)
         self._repair = RepairService(settings, engine, telemetry, watch.wakeup.scan_everything)
         self._holders = HoldersService(settings, engine, self._news.set)
@@ -86,9 +88,13 @@ class Daemon:
         if settings.kube_api and settings.node_name:
             from deviceplugin.report.cluster import ClusterReporter
 
-            self._cluster = ClusterReporter(settings.node_name, tasks, state)
+            soon = asyncio.get_running_loop().call_soon_threadsafe
+            self._cluster = ClusterReporter(
+                settings.node_name, tasks, state, lambda labels: soon(self._observe, Labelled(labels))
+            )
             self._subscribers.append(self._cluster.changed)
         self._coverage_log = CoverageLog()
+        self._names_checked: tuple[Config, set[str], list[str]] | None = None
         self._published: Inventory | None = None
         self._look_again: asyncio.TimerHandle | None = None
         self.last_pass = time.monotonic()
@@ -107,6 +113,10 @@ class Daemon:
         ]
         services = [part.coverage for part in (self._holders, self._repair, self._config)]
         return [*self._watch.coverage(), *services, *self._nvml.coverage(), *own, cluster]
+
+    def status(self) -> Status:
+        problems, tasks = self.endpoints.problems(), self._tasks.statuses()
+        return describe(self.engine, self._settings.node_name, problems, self.sources(), tasks)
 
     async def run(self) -> None:
         works = {"watch": self._watch.run, "holders": self._holders.run, "state": self._store.keep_saved}
@@ -143,8 +153,8 @@ class Daemon:
             raise LockLost
         self._take_config()
         engine.claims.refresh()
-        (scanned, reports), readings, self._readings = watch.observations(), self._readings, []
-        self._publish(scanned, *reports, *readings)
+        (scanned, reports), others, self._observed = watch.observations(), self._observed, []
+        self._publish(scanned, *reports, *others)
         await asyncio.sleep(0)  # the list goes out before the housekeeping
         if any(one.incident.what is What.XID and watch.incidents.matters(one.incident) for one in reports):
             self._nvml.poller.prompt()
@@ -160,6 +170,8 @@ class Daemon:
         if config is not before or not self.has_listed:
             for caution in cautions(config):
                 _log.warning("%s", caution, extra=logs.fields(source="config"))
+        if self._cluster:
+            self._cluster.configured(config, self._config.problem)
         if config is not before:
             self.engine.advance(Configured(config))
             self._watch.wakeup.scan()
@@ -199,6 +211,17 @@ class Daemon:
         await self._admin.maintain()
         await self.endpoints.retire_empty()
         self._coverage_log.log_changes(self.sources())
+        self._log_name_warnings()
+
+    def _log_name_warnings(self) -> None:
+        engine = self.engine
+        basis = engine.config, set(engine.inventory.resources), engine.contested_names
+        if basis != self._names_checked:
+            said = name_warnings(*self._names_checked) if self._names_checked else []
+            for warning in name_warnings(*basis):
+                if warning not in said:
+                    _log.warning("%s", warning, extra=logs.fields(source="config"))
+            self._names_checked = basis
 
     def _on_config_dir(self) -> None:
         self._config.refresh()
@@ -214,7 +237,10 @@ class Daemon:
         self._nvml.quiet.rebound(address)
 
     def _on_reading(self, reading: Reading) -> None:
-        self._readings.append(Polled(reading))
+        self._observe(Polled(reading))
+
+    def _observe(self, observation: Observation) -> None:
+        self._observed.append(observation)
         self._news.set()
 
     def _is_open(self, device: Device) -> object:
@@ -224,10 +250,7 @@ class Daemon:
     async def _command(self, request: Request) -> Reply:
         engine = self.engine
         if request.command == "status":
-            problems, tasks = self.endpoints.problems(), self._tasks.statuses()
-            return Reply(
-                True, status=status.describe(engine, self._settings.node_name, problems, self.sources(), tasks)
-            )
+            return Reply(True, status=self.status())
         try:
             if request.command == "history":
                 return Reply(True, history=commands.history(engine, request.id))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from deviceplugin import __version__
+from deviceplugin.config.schema import ConfigError
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.daemon.core import Daemon, LockLost
@@ -28,7 +29,14 @@ _SHUTDOWN_TIME = 1.2
 
 def run(settings: Settings) -> NoReturn:
     """Raises ConfigError or PciIdsError before it has touched anything."""
-    config = ConfigSource(settings, peek(settings.state_dir).last_good_config)
+    try:
+        config = ConfigSource(settings, peek(settings.state_dir).last_good_config)
+    except ConfigError as error:
+        if settings.kube_api and settings.node_name:
+            from deviceplugin.report.cluster import report_failed_start
+
+            report_failed_start(settings.node_name, str(error))
+        raise
     path, products = pci_ids.find(settings.paths.root, settings.pci_ids)
     _log.info("starting", extra=fields(version=__version__, root=str(settings.paths.root), pci_ids=str(path or "")))
     if path is None:

@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from http import HTTPStatus
+
+import msgspec
 
 from deviceplugin.daemon.core import Daemon
 from deviceplugin.kubelet.lock import NodeLock
@@ -10,6 +13,8 @@ from deviceplugin.model import Inventory
 from deviceplugin.report.changes import CoverageLog
 from deviceplugin.report.http import HttpServer, Response, verdict
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
+from deviceplugin.report.rules import rules_of
+from deviceplugin.report.tally import tally
 from deviceplugin.tasks import Supervisor
 
 _STUCK_AFTER = 30.0  # beyond the interval
@@ -24,8 +29,11 @@ class Web:
         self.metrics = Metrics()
         self.daemon: Daemon | None = None
         self._lock = lock
-        self._rendering = asyncio.Lock()
-        self._server = HttpServer(address, {"/healthz": self._live, "/readyz": self._ready, "/metrics": self._scrape})
+        self._rendering, self._describing = asyncio.Lock(), asyncio.Lock()
+        self._rested_at = 0.0
+        probes = {"/healthz": self._live, "/readyz": self._ready}
+        reports = {"/metrics": self._scrape, "/status": self._status, "/rules": self._rules}
+        self._server = HttpServer(address, probes | reports)
 
     async def listen(self) -> None:
         log = CoverageLog()
@@ -48,14 +56,35 @@ class Web:
 
     async def _ready(self) -> Response:
         if not (self.daemon and self.daemon.has_listed):
-            return verdict(f"waiting for {self._lock.waiting_for or 'the first scan'}")
+            return self._not_yet()
         problems = self.daemon.endpoints.problems().items()
         return verdict("; ".join(f"{name}: {problem}" for name, problem in problems if problem))
+
+    def _not_yet(self) -> Response:
+        return verdict(f"waiting for {self._lock.waiting_for or 'the first scan'}")
+
+    async def _status(self) -> Response:
+        return await self._as_json(Daemon.status)
+
+    async def _rules(self) -> Response:
+        return await self._as_json(lambda daemon: list(rules_of(daemon.engine.config)))
+
+    async def _as_json(self, describe: Callable[[Daemon], object]) -> Response:
+        if not (self.daemon and self.daemon.has_listed):
+            return self._not_yet()
+        async with self._describing:
+            # Anyone can ask, and the answer is made on the loop, so askers get at most a fifth of its time.
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            started = time.monotonic()
+            body = msgspec.json.encode(describe(self.daemon))
+            self._rested_at = started + 5 * (time.monotonic() - started)
+        return Response(HTTPStatus.OK, body, "application/json")
 
     async def _scrape(self) -> Response:
         async with self._rendering:
             view = View(Inventory(), {}, [], {})
             if daemon := self.daemon:
                 engine, problems = daemon.engine, daemon.endpoints.problems()
-                view = View(engine.inventory, problems, daemon.sources(), +engine.triage.xid_counts, engine.cards)
+                xids = +engine.triage.xid_counts
+                view = View(engine.inventory, problems, daemon.sources(), xids, engine.cards, tally(engine))
             return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view)), CONTENT_TYPE)

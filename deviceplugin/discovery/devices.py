@@ -57,6 +57,15 @@ def _as_mdev(mdev: Mdev, type_name: str, parent: Function, gpu: Function) -> Dev
     )
 
 
+def possible_vgpus(gpu: Function, seen: Snapshot, sriov_types: Mapping[int, str]) -> list[Device]:
+    """One of each type, with the GPU's address for an ID."""
+    if types := seen.mdev_types.get(gpu.address):
+        return [_as_mdev(Mdev(gpu.address, 0, gpu.address, key), name, gpu, gpu) for key, name in sorted(types.items())]
+    if all(function.vgpu_type is None for function in seen.functions.values()):
+        return []
+    return [_as_sriov(replace(gpu, vgpu_type=key), name) for key, name in sorted(sriov_types.items())]
+
+
 class Discovery:
     """Finds the devices in successive snapshots. Its only memory is the names of live vGPUs."""
 

@@ -1,8 +1,9 @@
 """Which resource a device belongs to, by the configuration."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import NamedTuple
 
 from deviceplugin.config.schema import Config, CordonRule, Pool, Selector
@@ -20,36 +21,64 @@ class _Model(NamedTuple):
 
 
 class Pools:
-    """A configuration's pools, aliases and exclusions, on one node. A cluster's file can have thousands."""
+    """A configuration's pools, aliases and exclusions, on one node. A cluster's file can have thousands.
 
-    def __init__(self, config: Config, node_name: str | None) -> None:
+    While the node's `labels` are not known, a device that a selector by label could match is left alone.
+    """
+
+    def __init__(self, config: Config, node_name: str | None, labels: Mapping[str, str] | None = None) -> None:
         self.config = config
-        node = [(node_name or "").lower()]
-        self._exclusions = [selector for selector in config.exclude if _any_fits(selector.node, node)]
-        self._pools = [pool for pool in config.pools if _any_fits(pool.match.node, node)]
-        self._cordons = [rule for rule in config.cordon if _any_fits(rule.node, node)]
+        self._node = [(node_name or "").lower()]
+        self._labels = labels
+        self._exclusions = list(filter(self.may_fit_node, config.exclude))
+        self._pools = [pool for pool in config.pools if self.may_fit_node(pool.match)]
+        self._cordons = list(filter(self.may_fit_node, config.cordon))
         self._names = {*(pool.name for pool in config.pools), *config.aliases.values()}
         self._candidates = functools.lru_cache(maxsize=1024)(self._narrow)
+
+    def may_fit_node(self, selector: Selector) -> bool:
+        labels = self._labels
+        return _any_fits(selector.node, self._node) and (
+            labels is None
+            or all(key in labels and _any_fits(values, [labels[key]]) for key, values in selector.node_labels.items())
+        )
 
     def resource_of(self, device: Device) -> str | None:
         """None if it is excluded, or has no name."""
         if self.excludes(device):
             return None
-        for pool in self._candidates(_model(device))[1] if self._pools else ():
-            if _pool_takes_kind(pool.match, device) and _any_fits(pool.match.address, _addresses(device)):
-                return str(pool.name)
+        if pool := next(self.pools_of(device), None):
+            return None if self._is_guess(pool.match) else str(pool.name)
         if device.default_name is None:
             return None
         return str(self.config.aliases.get(ResourceName(device.default_name), device.default_name))
 
-    def excludes(self, device: Device) -> bool:
+    def pools_of(self, device: Device) -> Iterator[Pool]:
+        for pool in self._candidates(_model(device))[1] if self._pools else ():
+            if _pool_takes_kind(pool.match, device) and _any_fits(pool.match.address, _addresses(device)):
+                yield pool
+
+    def exclusions_of(self, device: Device) -> list[Selector]:
         selectors = self._candidates(_model(device))[0] if self._exclusions else ()
-        return any(_any_fits(selector.address, _addresses(device)) for selector in selectors)
+        return [selector for selector in selectors if _any_fits(selector.address, _addresses(device))]
+
+    def excludes(self, device: Device) -> bool:
+        return bool(self.exclusions_of(device))
+
+    def awaits_labels(self, device: Device) -> bool:
+        """Whether that is why it has no resource."""
+        deciding = self.exclusions_of(device) or [pool.match for pool in islice(self.pools_of(device), 1)]
+        return bool(deciding) and all(map(self._is_guess, deciding))
 
     def cordon_of(self, device: Device) -> str | None:
         """The reason, if the configuration cordons it."""
-        rules = self._candidates(_model(device))[2] if self._cordons else ()
-        return next((rule.reason.strip() for rule in rules if _any_fits(rule.address, _addresses(device))), None)
+        for rule in self._candidates(_model(device))[2] if self._cordons else ():
+            if _any_fits(rule.address, _addresses(device)):
+                return rule.reason.strip() + (" (until the node's labels are known)" if self._is_guess(rule) else "")
+        return None
+
+    def _is_guess(self, selector: Selector) -> bool:
+        return self._labels is None and bool(selector.node_labels)
 
     def names(self) -> set[str]:
         return set(self._names)

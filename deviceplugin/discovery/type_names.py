@@ -1,5 +1,6 @@
 """Names for SR-IOV vGPU types. A full card no longer lists them, so they are remembered by GPU model."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 
 from deviceplugin.config.schema import Config
@@ -29,10 +30,10 @@ class TypeNames:
                 self.learn(snapshot.functions[address], names)
 
     def name(self, gpu: Function, type_id: int, config: Config) -> str | None:
+        return self.known(gpu, config).get(type_id)
+
+    def known(self, gpu: Function, config: Config) -> Mapping[int, str]:
         """The card's own word first. Never another model's: IDs need not be unique between models."""
         model, own = self._by_card.get(gpu.address, ("", {}))
-        return (
-            (own.get(type_id) if model == gpu.model else None)
-            or self._saved.get(gpu.model, {}).get(type_id)
-            or config.vgpu_type_names.get(PciId(gpu.pci_id), {}).get(type_id)
-        )
+        configured = config.vgpu_type_names.get(PciId(gpu.pci_id), {})
+        return ChainMap(own if model == gpu.model else {}, self._saved.get(gpu.model, {}), configured)

@@ -160,6 +160,10 @@ def _names(survey: Survey) -> Iterator[Result]:
             yield problem("hex-name", evidence, "update-pciids", f"In a pod, pci.ids is the image's. {advice}")
 
 
+def _name_warnings(survey: Survey) -> Iterator[Result]:
+    return (Result("names", "ok", warning, warning=True) for warning in survey.status.name_warnings)
+
+
 def _kubelet(survey: Survey) -> Iterator[Result]:
     socket = survey.settings.plugin_dir / KUBELET_SOCKET
     if socket.parent.is_dir() and not os.access(socket.parent, os.R_OK | os.X_OK):
@@ -231,6 +235,7 @@ _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
     "vgpu-manager": _vgpu_manager,
     "nvml": _nvml,
     "hex-name": _names,
+    "names": _name_warnings,
     "pci-domain": _domains,
     "kubelet": _kubelet,
     "other-plugin": _other_plugins,

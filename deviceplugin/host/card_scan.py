@@ -11,6 +11,7 @@ from deviceplugin.host.attributes import trouble_from
 from deviceplugin.host.buses import Members
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.mdev_scan import MdevScanner
+from deviceplugin.host.mdev_types import MdevTypes
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.pci_scan import PciScanner
 from deviceplugin.host.snapshot import Snapshot, Trouble, Use
@@ -35,6 +36,7 @@ class CardScanner:
         self._clock = clock
         self._pci = PciScanner(paths, guard, clock)
         self._mdev = MdevScanner(paths, guard, clock, self._pci)
+        self._mdev_types = MdevTypes(paths, guard)
         self._last = Snapshot()
 
     def read(self, members: Members, named: Set[str], this: Round) -> Snapshot:
@@ -60,6 +62,7 @@ class CardScanner:
             cdevs=self._devices_with_cdev() if this.cdevs else None,
             creatable_types=self._pci.creatable_types,
             uses=uses,
+            mdev_types=self._mdev_types.read(functions.values()),
         )
         if snapshot != self._last:
             self._last = snapshot

@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 _RECORD = re.compile(rb"([0-9]{1,9}),([0-9]{1,20}),[0-9]+,[^;]*;(.*)", re.DOTALL)
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _READ_SIZE = 8192  # no record is longer
+_KMSG = os.makedev(1, 11)
 _BATCH = 512
 _MAX_BACKLOG = 200_000
 
@@ -56,6 +57,8 @@ class KernelLog:
             self.drain()
             return
         try:
+            if os.stat(self._path).st_rdev not in (0, _KMSG):  # as when a runtime masks it with /dev/null
+                raise OSError(0, "it is another device than the kernel log")
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             self._report_down(error)

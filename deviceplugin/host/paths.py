@@ -6,9 +6,9 @@ from deviceplugin.files import unless_absent
 
 
 class HostPaths:
-    """Everything is below `root`, but for a `dev` that is mounted elsewhere."""
+    """Everything is below `root`, but for a `dev` or a kernel log that is mounted elsewhere."""
 
-    def __init__(self, root: Path, dev: Path | None = None) -> None:
+    def __init__(self, root: Path, dev: Path | None = None, kmsg: Path | None = None) -> None:
         self.root = root
         self.sys = root / "sys"
         self.proc = root / "proc"
@@ -20,7 +20,7 @@ class HostPaths:
         self.iommu_groups = self.sys / "kernel/iommu_groups"
         self.egm = self.sys / "class/egm"
         self.vfio = self.dev / "vfio"
-        self.kmsg = self.dev / "kmsg"
+        self.kmsg = kmsg or self.dev / "kmsg"
 
     def boot_id(self) -> str:
         with unless_absent():  # a guess would pass for a reboot, which clears every fault

@@ -246,4 +246,5 @@ def _of_node(
         openers=around.openers,
         platform=around.platform,
         cards=cards,
+        mdev_types=joined("mdev_types"),
     )

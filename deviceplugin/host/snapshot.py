@@ -152,6 +152,7 @@ class Snapshot(Struct, frozen=True):
     openers: Mapping[str, Opener] = {}  # by group
     platform: Platform = Platform()
     cards: Mapping[str, "Snapshot"] | None = None  # of a node: what it was put together from
+    mdev_types: Mapping[str, Mapping[str, str]] = {}  # by physical GPU: the names of the types that it supports
 
     def by_card(self) -> Mapping[str, "Snapshot"]:
         """Each card's own snapshot, by the address of its function 0."""

@@ -47,7 +47,7 @@ class Engine:
         self._resolver = Resolver(state.held_as, claims.release)
         self._roster = Roster()
         self._rostered: Mapping[str, Mapping[str, Device]] = {}
-        self._naming = Naming(self.node.pools)
+        self._naming = Naming(self.node.pools, state)
         self._listings: dict[str, Listing] = {}
         self._winners: Mapping[str, bool] = {}
         self._first = True
@@ -56,6 +56,11 @@ class Engine:
     @property
     def unsettled(self) -> bool:
         return bool(self.node.unsettled) or any(listing.settling for listing in self._listings.values())
+
+    @property
+    def contested_names(self) -> list[str]:
+        """Those that both mdevs and PCI devices would have."""
+        return sorted(self._winners)
 
     def todays_resource(self, device: Device) -> str | None:
         return self.node.pools.resource_of(device)
@@ -131,7 +136,7 @@ class Engine:
 
     def _bases(self) -> dict[str, Basis]:
         if self._naming.pools is not self.node.pools:
-            self._naming = Naming(self.node.pools)
+            self._naming = Naming(self.node.pools, self.state)
         lost: defaultdict[str, dict[str, Device]] = defaultdict(dict)
         claims: defaultdict[str, dict[str, list[Claim]]] = defaultdict(dict)
         devices, cordoned = self._roster.devices, frozenset(self.state.cordons)
@@ -164,9 +169,9 @@ class Engine:
             resources[name] = dict(sorted(chain.from_iterable(parts), key=itemgetter(0)))
         for listing in listings:
             offers.update(listing.offers)
-        self.inventory = Inventory(
-            offers, {name: listed for name, listed in resources.items() if listed}, explained, planned, identities
-        )
+        resources = {name: listed for name, listed in resources.items() if listed}
+        by_card = {address: listing.offers for address, listing in self._listings.items()}
+        self.inventory = Inventory(offers, resources, explained, planned, identities, by_card)
 
     # The rest is the node's, under the names that it has here.
 

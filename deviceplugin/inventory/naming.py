@@ -7,6 +7,7 @@ from deviceplugin.discovery.names import with_suffix
 from deviceplugin.discovery.pools import Pools
 from deviceplugin.kubelet.claims import Claim, Slot
 from deviceplugin.model import Device, Kind
+from deviceplugin.state.format import State
 
 
 class Wish(NamedTuple):
@@ -15,13 +16,15 @@ class Wish(NamedTuple):
     slots: Mapping[str, Slot]
     names: Set[tuple[str, bool]]  # each with whether it is wanted for mdevs
     held_names: Mapping[str, bool]  # the same, of the held devices
+    models: Set[str] = frozenset()  # the devices' PCI IDs
 
 
 class Naming:
     """KubeVirt reads PCI devices and mdevs from different variables, so one name cannot have both."""
 
-    def __init__(self, pools: Pools) -> None:
+    def __init__(self, pools: Pools, state: State | None = None) -> None:
         self.pools = pools
+        self._state = state or State()
         self._is_mdev: dict[str, bool] = {}
 
     def todays_slot(self, device: Device) -> Slot | None:
@@ -41,19 +44,34 @@ class Naming:
         wanted = {key: held[key][0][:2] if key in held else self.todays_slot(devices[key]) for key in sorted(devices)}
         slots = {key: slot for key, slot in wanted.items() if slot}
         kinds = {key: (slot[0], devices[key].kind is Kind.MDEV) for key, slot in slots.items()}
-        return Wish(slots, set(kinds.values()), dict(kinds[key] for key in reversed(kinds) if key in held))
+        held_names = dict(kinds[key] for key in reversed(kinds) if key in held)
+        return Wish(slots, set(kinds.values()), held_names, {devices[key].pci_id for key in slots})
 
     def settle_contests(self, wishes: Iterable[Wish]) -> Mapping[str, bool]:
         """For each name that both kinds want: whether mdevs get it. A held device decides, or else who had it."""
-        names: set[tuple[str, bool]] = set()
+        models: dict[tuple[str, bool], set[str]] = {}
         held_names: dict[str, bool] = {}
         for wish in wishes:
-            names |= wish.names
+            for key in wish.names:
+                models.setdefault(key, set()).update(wish.models)
             held_names = {**wish.held_names, **held_names} if wish.held_names else held_names
-        contested = {name for name, is_mdev in names if (name, not is_mdev) in names}
-        winners = {name: held_names.get(name, self._is_mdev.get(name, True)) for name in contested}
-        self._is_mdev = dict(names) | winners
+        winners = {}
+        for (name, is_mdev), of_models in models.items():
+            owner = self._state.name_owners.get(name)
+            is_stranger = owner and (owner.kind is Kind.MDEV) != is_mdev
+            # A model that changes kind, as a vGPU can with the host's kernel, is still the same hardware.
+            if owner and is_stranger and owner.pci_id not in of_models and self._still_owns(owner, name):
+                winners[name] = held_names.get(name, not is_mdev)
+            elif (name, not is_mdev) in models and name not in winners:
+                before = owner.kind is Kind.MDEV if owner else self._is_mdev.get(name, True)
+                winners[name] = held_names.get(name, before)
+        self._is_mdev = dict(models.keys()) | winners
         return winners
+
+    def _still_owns(self, owner: Device, name: str) -> bool:
+        """Even while it is away, as vGPUs are after a reboot."""
+        known = any(card.pci_id == owner.pci_id for card in self._state.cards.values())
+        return known and self.pools.resource_of(owner) == name
 
 
 def grant(

@@ -27,8 +27,8 @@ def explain(
 ) -> Iterator[Finding]:
     for device_id in sorted(present.keys() - listed):
         device = present[device_id]
-        if pools.excludes(device):
-            yield _excluded(device_id)
+        if pools.excludes(device) or pools.awaits_labels(device):
+            yield _left_out(device, pools)
         else:
             message = f"{device_id} has vGPU type {device.vgpu_type_id}, whose name is not known"
             yield finding(reasons.TYPE_UNNAMED, device_id, message)
@@ -43,12 +43,14 @@ def explain(
     in_service = {device.gpu for device in present.values() if not device.is_companion}
     for address in sorted(idle - in_service):
         gpu = snapshot.functions[address]
-        if pools.excludes(as_passthrough(gpu, {})):
-            yield _excluded(address)
+        if pools.excludes(whole := as_passthrough(gpu, {})):
+            yield _left_out(whole, pools)
         else:
             yield notices.about_idle_gpu(gpu, snapshot)
             yield from findings_of(address)
 
 
-def _excluded(device_id: str) -> Finding:
-    return finding(reasons.EXCLUDED, device_id, f"{device_id} is excluded by the configuration")
+def _left_out(device: Device, pools: Pools) -> Finding:
+    if pools.awaits_labels(device):
+        return finding(reasons.LABELS_UNKNOWN, device.id, f"{device.id} waits until the node's labels are known")
+    return finding(reasons.EXCLUDED, device.id, f"{device.id} is excluded by the configuration")

@@ -76,6 +76,10 @@ def card_events(inventory: Inventory) -> set[Event]:
     }
 
 
+def bad_config(problem: str, outcome: str) -> Event:
+    return Event(Topic("", False), "Warning", "GPUPluginConfigInvalid", _fit(f"{outcome}: {problem}"))
+
+
 def _said(notice: Finding, inventory: Inventory) -> str:
     identity = None if notice.reason in _CARD_EVENTS else inventory.identities.get(notice.subject)
     return f"{notice.reason}: {notice.message}.{f' Card: {identity.summary}.' if identity else ''} {notice.remedy}"

@@ -1,7 +1,7 @@
 """Keeps the saved record of each change: the history's faults and holders, and the times that outlive a restart."""
 
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 
 from deviceplugin import reasons
@@ -17,7 +17,7 @@ _ABOUT_THE_CARD = (reasons.CARD_MISSING, reasons.CARD_IDLE, reasons.CARD_REPLACE
 
 
 class Chronicle:
-    """A subscriber to the inventory. It owns `condition` and `boot.since` in the saved state."""
+    """A subscriber. It owns `condition`, `boot.since`, `name_owners` and `last_listed` in the saved state."""
 
     def __init__(self, state: State, history: History) -> None:
         self._state = state
@@ -36,24 +36,35 @@ class Chronicle:
             state.boot.since.pop(offer.device.id, None)
         state.boot.since |= {offer.device.id: (offer.healthy, offer.since) for offer in come}
         self._tell(inventory, cards)
+        self._note_names(inventory, come, {offer.device.card for offer in (*come, *gone)})
         healthy = announcements.condition(inventory).healthy
         if state.condition is None or state.condition[0] != healthy:
             state.condition = healthy, time.time()
         self._earlier = inventory
 
+    def _note_names(self, inventory: Inventory, come: list[Offer], cards: set[str]) -> None:
+        state = self._state
+        state.name_owners |= {one.resource: one.device for one in come if one.device.pci_id and not one.kept_name}
+        for name in state.name_owners.keys() - inventory.resources.keys():
+            if all(card.pci_id != state.name_owners[name].pci_id for card in state.cards.values()):
+                del state.name_owners[name]
+        for address in cards & state.cards.keys():
+            listed = inventory.by_card.get(address, {}).values()
+            if listed and state.cards[address].missing_since is None:
+                state.last_listed[address] = dict(Counter(offer.resource for offer in listed))
+        for address in state.last_listed.keys() - state.cards.keys():
+            del state.last_listed[address]
+
     def _tell(self, inventory: Inventory, cards: set[str]) -> None:
-        offers: defaultdict[str, list[Offer]] = defaultdict(list)
-        for offer in inventory.offers.values():
-            if offer.findings or offer.holder:
-                offers[offer.device.card].append(offer)
         for card in sorted(cards):
+            offers = inventory.by_card.get(card, {}).values()
             notices = (one for one in inventory.notices if _card(one) == card)
             found = [(one, one.subject) for one in notices if _is_fault(one)]
-            found += [(one, o.device.id) for o in offers[card] for one in o.findings if _is_fault(one)]
+            found += [(one, o.device.id) for o in offers for one in o.findings if _is_fault(one)]
             now: dict[str, tuple[str, list[str]]] = {}
             for one, device_id in found:
                 now.setdefault(f"fault {one.reason}", (f"{one.reason}: {one.message}", []))[1].append(device_id)
-            for key, name, device_id in self._holders(card, offers[card]):
+            for key, name, device_id in self._holders(card, offers):
                 now.setdefault(key, (name, []))[1].append(device_id)
             self._history.note_standing(card, now)
 

@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from deviceplugin.config.schema import Config
 from deviceplugin.model import Coverage, Inventory, Offer
 from deviceplugin.report import announcements
 from deviceplugin.report.announcements import Condition, Event, Topic
@@ -27,12 +28,32 @@ _BURST = 25
 _SECONDS_PER_EVENT = 10.0
 
 
+def report_failed_start(node: str, problem: str) -> None:
+    """One try, on the way out."""
+    from deviceplugin.report.kube_client import KubeClient
+
+    try:
+        KubeClient(node).send_event(announcements.bad_config(problem, "The plugin cannot start"))
+    except Exception as error:
+        _log.warning("cannot report the bad configuration to the API server: %s", cause(error)[:300])
+
+
 class ClusterReporter:
     """Tells the cluster of each change, in order, as fast as the API server allows."""
 
-    def __init__(self, node: str, supervisor: Supervisor | None = None, state: State | None = None) -> None:
+    def __init__(
+        self,
+        node: str,
+        supervisor: Supervisor | None = None,
+        state: State | None = None,
+        on_labels: Callable[[Mapping[str, str]], object] = lambda _: None,
+    ) -> None:
+        """`on_labels` is called from the reporter's thread."""
+        self._on_labels = on_labels
+        self._configured: tuple[Config, str | None] = Config(), None
+        self._labels_every: float | None = None
         self._state = state or State()
-        self._card_events: set[Event] = set()  # sent, and still true
+        self._standing: set[Event] = set()  # sent, and still true
         self._node = node
         self._lock = threading.Lock()
         self._prompted = threading.Event()
@@ -60,11 +81,21 @@ class ClusterReporter:
                 del self._waiting[next(iter(self._waiting))]
         self._prompted.set()
 
+    def configured(self, config: Config, problem: str | None) -> None:
+        if config is not self._configured[0] or problem != self._configured[1]:
+            needs_labels = any(selector.node_labels for selector in config.selectors)
+            self._configured, self._labels_every = (
+                (config, problem),
+                config.timings.label_poll if needs_labels else None,
+            )
+            self._prompted.set()
+
     def _run(self) -> None:
         failures = 0
         while True:
             if not failures:
-                self._prompted.wait(_SECONDS_PER_EVENT if self._waiting else _HEARTBEAT)
+                rest = _SECONDS_PER_EVENT if self._waiting else _HEARTBEAT
+                self._prompted.wait(min(rest, self._labels_every or rest))
             time.sleep(min(_GATHER * 2 ** min(failures, 10), _MAX_RETRY))
             self._prompted.clear()
             try:
@@ -83,25 +114,32 @@ class ClusterReporter:
 
         client = self._client = self._client or KubeClient(self._node)
         try:
-            self._send_condition(client)
+            labels = self._send_condition(client)
+            if labels is None and self._labels_every:
+                labels = client.labels()
+            if labels is not None:
+                self._on_labels(labels)
         except Exception as error:
             self._report_down(error)  # now, because the events may take as long again
             raise
         finally:
             self._send_events(client)  # a role may allow one and not the other
 
-    def _send_condition(self, client: "KubeClient") -> None:
+    def _send_condition(self, client: "KubeClient") -> Mapping[str, str] | None:
+        """Returns the Node's labels, if it wrote."""
         if self._inventory is None:
-            return
+            return None
         condition = announcements.condition(self._inventory)
         if condition != self._condition or time.monotonic() >= self._heartbeat_at:
             if self._condition and condition.healthy != self._condition.healthy:
                 self._condition_since = time.time()
             saved = self._state.condition
-            client.set_condition(
+            labels = client.set_condition(
                 condition, saved[1] if saved and saved[0] == condition.healthy else self._condition_since
             )
             self._condition, self._heartbeat_at = condition, time.monotonic() + _HEARTBEAT
+            return labels
+        return None
 
     def _send_events(self, client: "KubeClient") -> None:
         from deviceplugin.report.kube_client import Rejected
@@ -129,10 +167,12 @@ class ClusterReporter:
                 raise
             self._tokens -= 1
         standing = announcements.card_events(self._inventory) if self._inventory else set()
-        self._card_events &= standing
-        for event in sorted(standing - self._card_events)[: int(self._tokens)]:
+        if problem := self._configured[1]:
+            standing.add(announcements.bad_config(problem, "The last good configuration stays in force"))
+        self._standing &= standing
+        for event in sorted(standing - self._standing)[: int(self._tokens)]:
             client.send_event(event)
-            self._card_events.add(event)
+            self._standing.add(event)
             self._tokens -= 1
 
     def _still_news(self, topic: Topic, offers: dict[str, Offer]) -> dict[str, Offer]:

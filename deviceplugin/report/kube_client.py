@@ -78,7 +78,7 @@ def _connect() -> Client:
 
 
 class KubeClient:
-    """Writes events and the Node's condition. It reads nothing."""
+    """Writes events and the Node's condition. It needs no right to read."""
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -123,7 +123,8 @@ class KubeClient:
             "source": {"component": _COMPONENT, "host": self._node},
         }
 
-    def set_condition(self, condition: Condition, since: float) -> None:
+    def set_condition(self, condition: Condition, since: float) -> dict[str, str] | None:
+        """Returns the Node's labels."""
         entry = {
             "type": CONDITION_TYPE,
             "status": str(condition.healthy),
@@ -132,4 +133,12 @@ class KubeClient:
             "lastHeartbeatTime": timestamp(time.time()),
             "lastTransitionTime": timestamp(since),
         }
-        self._client.patch(_Node.Status, self._node, {"status": {"conditions": [entry]}})
+        return self._patch_node({"status": {"conditions": [entry]}})
+
+    def labels(self) -> dict[str, str] | None:
+        """A right to read Nodes could not be confined to our own. A patch can, and its reply is the Node."""
+        return self._patch_node({}, dry_run=True)
+
+    def _patch_node(self, patch: dict[str, object], dry_run: bool = False) -> dict[str, str] | None:
+        metadata = self._client.patch(_Node.Status, self._node, patch, dry_run=dry_run).metadata
+        return None if metadata is None else dict(metadata.labels or {})

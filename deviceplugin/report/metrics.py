@@ -31,6 +31,7 @@ class View(NamedTuple):
     sources: Sequence[Coverage]
     xids: Mapping[tuple[str, int], int]
     cards: Mapping[str, Card] = {}
+    counts: Mapping[str, Mapping[str, int]] = {}
 
 
 def _family(name: str, meaning: str, labels: str, rows: _Rows) -> Metric:
@@ -59,6 +60,12 @@ class _Scrape(Collector):
             "1 if the kubelet is told that the device is Healthy.",
             "resource device gpu kind",
             (((*key, offer.device.kind), offer.healthy) for offer, key in offers),
+        )
+        yield _family(
+            "resource_devices",
+            "The resource's devices that are free, held, cordoned, sick, missing or unsure.",
+            "resource state",
+            (((name, state), n) for name, counts in self._view.counts.items() for state, n in counts.items()),
         )
         yield _family(
             "device_finding",

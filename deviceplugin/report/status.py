@@ -1,16 +1,22 @@
 """The status document. It is `deviceplugin status --output json`, so fields may be added but not changed."""
 
+import hashlib
 import time
 from collections.abc import Iterable, Mapping
 
+import msgspec
 from msgspec import Struct
 
 from deviceplugin import __version__
 from deviceplugin.cards.record import Card
 from deviceplugin.config.cautions import cautions
+from deviceplugin.config.values import plain
+from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.model import Coverage, Finding, Identity, Kind, Offer
 from deviceplugin.reasons import Action, Severity
+from deviceplugin.report.rules import matched_rules
+from deviceplugin.report.tally import state_of, tally
 from deviceplugin.tasks import TaskStatus
 from deviceplugin.text import code_of
 
@@ -57,6 +63,8 @@ class DeviceStatus(_Part, frozen=True):
     planned: bool = False
     vgpu_type_id: str | None = None
     parent: str | None = None
+    state: str = ""  # as in `counts`
+    pci_class: str = ""
 
 
 class ResourceStatus(_Part, frozen=True):
@@ -96,6 +104,16 @@ class MdevType(_Part, frozen=True):
     name: str
 
 
+class VgpuType(_Part, frozen=True):
+    """One that a card supports, whether or not it has been created."""
+
+    kind: Kind
+    pci_id: str
+    id: str
+    name: str
+    resource: str | None
+
+
 class Status(_Part, frozen=True):
     """All that the daemon knows, at one moment."""
 
@@ -110,6 +128,11 @@ class Status(_Part, frozen=True):
     cards: list[CardStatus] = []
     tasks: list[TaskStatus] = []
     holders_unknown: bool = False  # any device may be held
+    counts: dict[str, dict[str, int]] = {}  # by resource and state
+    name_warnings: list[str] = []
+    vgpu_types: list[VgpuType] = []
+    config_digest: str = ""  # equal on nodes with the same configuration
+    matched_rules: list[str] = []
 
     @property
     def devices(self) -> list[DeviceStatus]:
@@ -155,7 +178,21 @@ def describe(
         [_card(card) for _, card in sorted(engine.cards.items())],
         list(tasks),
         engine.claims.sourceless,
+        tally(engine),
+        name_warnings(engine.config, engine.inventory.resources, engine.contested_names),
+        _vgpu_types(engine),
+        hashlib.blake2s(msgspec.json.encode(engine.config, enc_hook=plain), digest_size=8).hexdigest(),
+        matched_rules(engine.node),
     )
+
+
+def _vgpu_types(engine: Engine) -> list[VgpuType]:
+    found = (
+        VgpuType(one.kind, one.pci_id, one.vgpu_type_id or "", one.vgpu_type or "", engine.todays_resource(one))
+        for gpu in engine.snapshot.gpus
+        for one in engine.node.vgpu_types(gpu)
+    )
+    return list(dict.fromkeys(found))
 
 
 def _card(card: Card) -> CardStatus:
@@ -207,4 +244,6 @@ def _device(offer: Offer, engine: Engine) -> DeviceStatus:
         planned=offer.planned,
         vgpu_type_id=device.vgpu_type_id,
         parent=device.parent,
+        state=state_of(offer, engine.claims.sourceless).value,
+        pci_class=device.pci_class,
     )

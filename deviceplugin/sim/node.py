@@ -29,7 +29,8 @@ class FakeNode:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
-        self.paths = HostPaths(self.root)
+        # With real nodes, dev is the machine's own, whose log is not ours to fake.
+        self.paths = HostPaths(self.root, kmsg=self.root / "kmsg" if (self.root / "sim/real-nodes").exists() else None)
         self.tree = Tree(self.paths)
         self._parts = self.tree.private / "parts"
         # The one guard between these methods and a real machine's devices.
@@ -43,10 +44,10 @@ class FakeNode:
             raise SimError(f"{root} already has a sys, proc or VFIO devices; choose an empty directory")
         for directory in (root / "sim/parts", paths.pci_devices, paths.iommu_groups):
             directory.mkdir(parents=True)
-        node = cls(root)
         for feature, wanted in (("iommufd", iommufd), ("real-nodes", real_nodes)):
             if wanted:
-                (node.tree.private / feature).touch()
+                (root / "sim" / feature).touch()
+        node = cls(root)
         for name in ("vfio/vfio", "nvidiactl", *(["iommu"] if iommufd else [])):
             node.tree.make_node(name)
         products = "".join(f"\n\t{pci_id}  {name}" for pci_id, name in PRODUCTS.items())
@@ -62,6 +63,18 @@ class FakeNode:
             write(paths.proc / f"{pid}/comm", command)
         node.new_boot()
         return node
+
+    def dismantle(self) -> None:
+        """Leaves the directory ready for `create`."""
+        for address in sysfs.names(self._parts):
+            if self.is_present(address) and not self.part(address).physfn:
+                self.unbind(address)
+                for vf in self.vfs(address):
+                    self.unbind(vf)
+        for name in sysfs.names(self.paths.egm):
+            (self.paths.dev / name).unlink(missing_ok=True)
+        for directory in (self.paths.sys, self.paths.proc, self.tree.private):
+            shutil.rmtree(directory)
 
     def new_boot(self) -> None:
         """A new boot ID and an empty kernel log. The devices stay as they are."""

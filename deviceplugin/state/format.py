@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct, field
 
-from deviceplugin.model import Identity
+from deviceplugin.model import Device, Identity
 from deviceplugin.reasons import REASONS
 from deviceplugin.state.salvage import salvage
 
@@ -147,6 +147,9 @@ class State(Struct):
     history: list[HistoryEntry] = []
     standing: dict[str, dict[str, str]] = {}  # by card: the faults and holders whose end the history has yet to tell
     condition: tuple[bool, float] | None = None  # the Node's, and since when
+    node_labels: dict[str, str] | None = None  # as last known
+    name_owners: dict[str, Device] = {}  # by resource: a device that was listed under it
+    last_listed: dict[str, dict[str, int]] = {}  # by card: how many devices of each resource
 
 
 class Opened(NamedTuple):

@@ -1,14 +1,19 @@
 # Created with Pod Security labels that admit host paths, unless it is the release's own namespace.
 namespace: kubevirt-gpu-plugin
+createNamespace: true
+# The name of every object. A second release needs its own, and another namespace or `createNamespace: false`.
+nameOverride: ""
 
 image:
   # No image is published: build the Dockerfile and push it to a registry of yours.
   repository: localhost/kubevirt-gpu-plugin
   tag: ""  # the chart's appVersion
+  digest: ""  # sha256:...; it wins over the tag
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The configuration file, as text; see docs/configuration.md. Changes apply without a restart.
+# The configuration file; see docs/configuration.md. Changes apply without a restart.
+# It can be text, or structured. Only a structured one is checked at install time.
 config: ""
 
 # For vGPU hosts and repair: the kernel log, /dev/nvidia*, writable sysfs and the driver's root.
@@ -28,8 +33,12 @@ admissionPolicy: true
 openshift: false
 # A PodMonitor, alert rules and a Grafana dashboard. Needs the Prometheus Operator.
 monitoring: false
+# The labels by which your Prometheus selects them, such as `release: kube-prometheus-stack`.
+podMonitorLabels: {}
+ruleLabels: {}
 
 nodeSelector: {}
+affinity: {}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists}
   - {key: CriticalAddonsOnly, operator: Exists}
@@ -38,3 +47,21 @@ tolerations:
 resources:
   requests: {cpu: 50m, memory: 128Mi}
   limits: {cpu: "1", memory: 384Mi}
+
+# {type: OnDelete}, or {rollingUpdate: {maxUnavailable: 10%}}. The default is one node at a time.
+updateStrategy: {}
+priorityClassName: system-node-critical
+# Of the DaemonSet, and of its pods.
+labels: {}
+annotations: {}
+podLabels: {}
+podAnnotations: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+# A DaemonSet for each name, in place of the single one. A group overrides the values above that concern a pod.
+# Maps are merged, except config, affinity and updateStrategy, which are replaced. For example:
+#   hgx: {nodeSelector: {gpu: hgx}}
+#   vgpu: {nodeSelector: {gpu: l40s}, privileged: true}
+nodeGroups: {}

@@ -15,7 +15,8 @@ spec:
         resources: [nodes/status, events]
   matchConditions:
     - name: is-the-plugin
-      expression: request.userInfo.username == "system:serviceaccount:kubevirt-gpu-plugin:kubevirt-gpu-plugin"
+      # In any namespace and with any affix, because kustomize moves and renames the account but not this text.
+      expression: request.userInfo.username.matches("^system:serviceaccount:[^:]+:.*kubevirt-gpu-plugin")
   variables:
     - name: ownNode
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")

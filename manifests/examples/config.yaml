@@ -4,9 +4,14 @@ pools:
     match:
       pciId: 10de:2330
       address: ["0000:11:00.0", "0000:12:00.0", "4?:*"]
-  - name: nvidia.com/desktop-2g
+  # A T4 makes mdevs and an L40S makes SR-IOV vGPUs, so they need a pool each.
+  - name: nvidia.com/desktop-t4-2g
     match:
-      vgpuType: [GRID T4-2Q, NVIDIA L40S-2Q]
+      vgpuType: [GRID T4-2Q, GRID T4-2B]
+  - name: nvidia.com/desktop-l40s-2g
+    match:
+      vgpuType: NVIDIA L40S-2Q
+      nodeLabels: {example.com/purpose: desktops}
 aliases:
   nvidia.com/TU104GL_TESLA_T4: nvidia.com/t4
 exclude:

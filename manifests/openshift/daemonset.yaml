@@ -21,7 +21,7 @@ spec:
     spec:
       serviceAccountName: kubevirt-gpu-plugin
       automountServiceAccountToken: true
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       terminationGracePeriodSeconds: 10
       nodeSelector:
         kubernetes.io/os: linux

@@ -18,4 +18,4 @@ seLinuxContext: {type: RunAsAny}
 fsGroup: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
 seccompProfiles: ["*"]
-volumes: [configMap, emptyDir, hostPath, projected]
+volumes: [configMap, emptyDir, hostPath, projected, secret]

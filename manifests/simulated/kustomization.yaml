@@ -5,3 +5,6 @@ kind: Kustomization
 resources: [../default, simulator.yaml]
 patches:
   - path: plugin.yaml
+configMapGenerator:
+  # Any of `deviceplugin sim create --help`. After a change, the node reports the old preset's cards as missing.
+  - {name: gpu-simulator, namespace: kubevirt-gpu-plugin, literals: [PRESET=mixed]}

@@ -11,6 +11,7 @@ spec:
         - name: plugin
           env:
             - {name: DEVICEPLUGIN_ROOT, value: /sim}
+            - {name: DEVICEPLUGIN_KERNEL_LOG, value: /sim/kmsg}
             - {name: DEVICEPLUGIN_PCI_IDS, value: /usr/pci.ids}
           volumeMounts:
             - {name: sim, mountPath: /sim, readOnly: true}

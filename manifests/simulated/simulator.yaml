@@ -16,7 +16,14 @@ spec:
       initContainers:
         - name: create
           image: localhost/kubevirt-gpu-plugin:0.1.0
-          command: [sh, -c, "test -d /sim/sys || deviceplugin sim create mixed --iommufd --real-nodes"]
+          command:
+            - sh
+            - -c
+            - >-
+              deviceplugin sim create "$PRESET" --reuse --iommufd --real-nodes &&
+              install -D /usr/lib/deviceplugin/fake-nvml.so /sim/run/nvidia/driver/usr/lib64/libnvidia-ml.so.1 &&
+              deviceplugin sim nvml init 0
+          envFrom: [{configMapRef: {name: gpu-simulator}}]
           env: &env [{name: DEVICEPLUGIN_ROOT, value: /sim}]
           securityContext: &security
             capabilities: {drop: [ALL], add: [MKNOD]}

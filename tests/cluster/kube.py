@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 from deviceplugin import __version__
 from tests.rig import eventually
@@ -14,6 +15,8 @@ NODE = "node1"
 if os.environ.get("DEVICEPLUGIN_LAB") != "cluster":
     raise RuntimeError("these tests change the cluster; they run only in the lab, through make test-cluster")
 
+MINOR = int(os.environ["KUBERNETES"].split(".")[1])
+
 
 def attempt(*arguments, stdin=None):
     return subprocess.run(["kubectl", *arguments], input=stdin, capture_output=True, text=True, check=False)
@@ -24,6 +27,12 @@ def kubectl(*arguments, stdin=None):
     if result.returncode:
         raise OSError(f"kubectl {' '.join(arguments)}: {result.stderr}")
     return result.stdout
+
+
+def gpus(*arguments):
+    """As a kubectl plugin."""
+    environment = os.environ | {"PATH": f"{os.environ['PATH']}:{os.path.dirname(sys.executable)}"}
+    return subprocess.run(["kubectl", "gpus", *arguments], env=environment, capture_output=True, text=True, check=False)
 
 
 def get(*arguments):
@@ -108,6 +117,10 @@ class Launcher:
     def health(self):
         (allocated,) = self.status()["containerStatuses"][0]["allocatedResourcesStatus"]
         return {resource["resourceID"]: resource["health"] for resource in allocated["resources"]}
+
+    def expect_health(self, expected):
+        if MINOR >= 31:  # before that, a pod's status has no place for it
+            soon(self.health, expected)
 
     def delete(self):
         kubectl("delete", "pod", self.name)

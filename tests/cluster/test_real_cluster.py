@@ -11,20 +11,12 @@ import yaml
 
 from tests.alerts import assert_firing
 from tests.cluster import kube
-from tests.cluster.kube import IMAGE, NAMESPACE, NODE, PLUGIN, Launcher, expect, get, kubectl, sim, soon
+from tests.cluster.kube import IMAGE, NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, sim, soon
 from tests.cluster.old_plugin import old_plugin
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q
 
 SIM = Path("/var/lib/gpu-simulator")
 TRUSTING = "timings: {kubeletWarmUp: 3s}\n"
-
-
-@pytest.fixture(autouse=True)
-def tidy():
-    yield
-    print(kube.attempt("logs", "-n", NAMESPACE, f"ds/{PLUGIN}", "--tail=40").stdout)
-    print(kubectl("get", "pods", "-A"))
-    kubectl("delete", "pods", "--all")
 
 
 def group_of(device):
@@ -92,6 +84,7 @@ def test_the_chart_passes_a_server_side_dry_run():
 def test_the_kind_story():
     story = subprocess.check_output(["hack/kind/story"], text=True)
     assert f"removed {GPU_B}: allocatable is 1" in story and "PCI_RESOURCE_NVIDIA_COM_TU104GL_TESLA_T4=" in story
+    assert f"Xid 119 on {HOST_A}: allocatable is 2" in story and story.endswith("Could not be checked: 0.\n")
     for resource, count in ((T4, 2), (T4_2Q, 4), (L40S_4Q, 2)):
         expect(resource, count, count)
     kube.configure(TRUSTING)
@@ -137,15 +130,15 @@ def test_a_failed_gpu_shows_on_the_pod_the_node_and_in_one_event_each():
     soon(condition, ("True", "DevicesHealthy"))
     sim("off-bus", HOST_A)
     expect(T4_2Q, 4, 2)
-    soon(launcher.health, {vgpu: "Unhealthy"})
+    launcher.expect_health({vgpu: "Unhealthy"})
     soon(condition, ("False", "DevicesUnhealthy"))
     (on_pod,) = soon(lambda: events("Pod", launcher.name, "GPUUnhealthy"))
     assert on_pod["involvedObject"]["uid"] == get("pod", launcher.name)["metadata"]["uid"]
-    (on_node,) = [event for event in events("Node", NODE, "GPUUnhealthy") if HOST_A in event["message"]]
+    (on_node,) = [event for event in events("Node", NODE, "GPUUnhealthy") if "off-bus" in event["message"]]
     assert on_node["message"].startswith("2 devices") and on_node["count"] == 1
     assert "off-bus" in kubectl("describe", "node", NODE).partition("Events:")[2]
     sim("on-bus", HOST_A)
-    soon(launcher.health, {vgpu: "Healthy"})
+    launcher.expect_health({vgpu: "Healthy"})
     soon(condition, ("True", "DevicesHealthy"))
 
 
@@ -200,6 +193,38 @@ def test_work_under_a_cordon_is_quiet():
     expect(T4, 2, 2)
     soon(lambda: [event for event in events("Node", NODE, "GPUHealthy") if GPU_A in event["message"]])
     assert (warnings(), changed_at()) == before
+
+
+def test_the_fleet_view_with_the_real_kubectl(tmp_path):
+    Launcher("seen", T4).running()
+    soon(lambda: [row["holder"]["vm"] for row in json.loads(gpus("holders", "-o", "json").stdout)["holders"]], ["seen"])
+    assert "cordoned" in gpus("cordon", "--node", NODE, HOST_A, "--reason", "ticket 8").stdout
+    assert [T4_2Q, "1", "2", "0", "2", "0", "0", "0"] in map(str.split, gpus("--context=lab").stdout.splitlines())
+    assert gpus("bundle", "--node", NODE, tmp_path / "b.tar.gz").returncode == 0
+    assert b"status.json" in subprocess.check_output(["tar", "-tf", tmp_path / "b.tar.gz"])
+    assert json.loads(gpus("doctor", "-o", "json").stdout)["examined"] == 1
+
+    kubectl("create", "role", "viewer", "-n", NAMESPACE, "--verb=get,list", "--resource=pods,pods/proxy")
+    kubectl("create", "rolebinding", "viewer", "-n", NAMESPACE, "--role=viewer", "--user=viewer")
+    soon(lambda: T4 in gpus("--as=viewer").stdout)
+    assert "orbidden" in gpus("--as=viewer", "uncordon", "--node", NODE, HOST_A).stderr
+    assert "forbidden" in gpus("--as=nobody").stderr
+    assert gpus("uncordon", "--node", NODE, HOST_A).returncode == 0
+
+
+def test_a_selector_follows_the_nodes_labels_with_no_right_to_read_nodes():
+    pool = "pools: [{name: labelled, match: {pciId: 1eb8, nodeLabels: {tier: gold}}}]"
+    kube.configure(f"timings: {{kubeletWarmUp: 3s, labelPoll: 1s}}\n{pool}")
+    soon(lambda: "labelled" in kube.in_plugin("cat", "/etc/kubevirt-gpu-plugin/config.yaml"))
+    kubectl("label", "node", NODE, "tier=gold")
+    expect("nvidia.com/labelled", 2, 2)
+    kubectl("label", "node", NODE, "tier-")
+    expect(T4, 2, 2)
+    account = f"--as=system:serviceaccount:{NAMESPACE}:{PLUGIN}"
+    assert kube.attempt("auth", "can-i", "get", "nodes", account).stdout == "no\n"
+    kube.configure("repiar: on")
+    soon(lambda: events("Node", NODE, "GPUPluginConfigInvalid"))
+    kube.configure(TRUSTING)
 
 
 def test_the_plugins_token_can_do_nothing_else():

@@ -23,6 +23,9 @@ CHANGED = {
     "resources": {"limits": {"memory": "1Gi"}},
 }
 
+# The first left the policy off in another namespace. The second could make only one preset.
+CORRECTED = ("request.userInfo.username ==", "test -d /sim/sys ||")
+
 
 def facts(value, path=()):
     """Each value with its path. A list may gain entries anywhere, and a file of rules or panels may be rewritten."""
@@ -31,7 +34,7 @@ def facts(value, path=()):
     elif isinstance(value, list):
         inner = ((item.get("name") if isinstance(item, dict) else None, item) for item in value)
     else:
-        return {(*path, value)}
+        return set() if str(value).startswith(CORRECTED) else {(*path, value)}
     return {fact for key, item in inner for fact in facts(item, (*path, key))}
 
 

@@ -1,9 +1,9 @@
-{{- if and .Values.kubeApi .Values.admissionPolicy }}
+{{- if and (include "on" .Values.kubeApi) (include "on" .Values.admissionPolicy) }}
 # RBAC cannot say "only its own Node" or "only this condition".
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -14,7 +14,8 @@ spec:
         resources: [nodes/status, events]
   matchConditions:
     - name: is-the-plugin
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Values.namespace }}:kubevirt-gpu-plugin"
+      # In any namespace and with any affix, because kustomize moves and renames the account but not this text.
+      expression: request.userInfo.username.matches("^system:serviceaccount:[^:]+:.*{{ include "name" . }}")
   variables:
     - name: ownNode
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
@@ -43,8 +44,8 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
 spec:
-  policyName: kubevirt-gpu-plugin
+  policyName: {{ include "name" . }}
   validationActions: [Deny]
 {{- end }}

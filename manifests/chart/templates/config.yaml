@@ -1,7 +1,10 @@
+{{- range $name, $values := include "groups" . | fromJson }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: kubevirt-gpu-plugin
-  namespace: {{ .Values.namespace | quote }}
+  name: {{ $name }}
+  namespace: {{ $.Values.namespace | quote }}
 data:
-  config.yaml: {{ kindIs "string" .Values.config | ternary .Values.config (toYaml .Values.config) | quote }}
+  config.yaml: {{ kindIs "string" $values.config | ternary $values.config (toYaml $values.config) | quote }}
+{{- end }}

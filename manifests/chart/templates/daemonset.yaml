@@ -1,42 +1,69 @@
-{{- $driverMount := eq .Values.driverRoot "/" | ternary "/" (dir .Values.driverRoot) -}}
+{{- $kubeApi := include "on" .Values.kubeApi | empty | not }}
+{{- range $name, $_ := include "groups" . | fromJson }}
+{{- $privileged := include "on" .privileged }}
+{{- $port := int .httpPort }}
+{{- $driverMount := eq .driverRoot "/" | ternary "/" (dir .driverRoot) }}
+{{- $own := dict "app.kubernetes.io/name" $name }}
+{{- if ne $name "kubevirt-gpu-plugin" }}
+{{- $_ := set $own "app.kubernetes.io/part-of" "kubevirt-gpu-plugin" }}{{/* by which `deviceplugin fleet` finds it */}}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: kubevirt-gpu-plugin
-  namespace: {{ .Values.namespace | quote }}
+  name: {{ $name }}
+  namespace: {{ $.Values.namespace | quote }}
   labels:
-    app.kubernetes.io/name: kubevirt-gpu-plugin
+    {{- merge (dict) $own (.labels | default dict) | include "strings" | nindent 4 }}
+  {{- with .annotations }}
+  annotations:
+    {{- include "strings" . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/name: kubevirt-gpu-plugin
+      app.kubernetes.io/name: {{ $name }}
   # No surge: a second pod on a node waits for the first, and would never turn ready.
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+    {{- $strategy := .updateStrategy | default dict }}
+    {{- if eq (get $strategy "type") "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    rollingUpdate: {maxUnavailable: {{ dig "rollingUpdate" "maxUnavailable" 1 $strategy | toJson }}, maxSurge: 0}
+    {{- end }}
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: kubevirt-gpu-plugin
+        {{- merge (dict) $own (.podLabels | default dict) | include "strings" | nindent 8 }}
+      {{- with .podAnnotations }}
+      annotations:
+        {{- include "strings" . | nindent 8 }}
+      {{- end }}
     spec:
-      serviceAccountName: kubevirt-gpu-plugin
-      automountServiceAccountToken: {{ .Values.kubeApi }}
-      priorityClassName: system-node-critical
+      serviceAccountName: {{ include "name" $ }}
+      automountServiceAccountToken: {{ $kubeApi }}
+      priorityClassName: {{ .priorityClassName | default "system-node-critical" | quote }}
       terminationGracePeriodSeconds: 10
-      {{- if .Values.privileged }}
+      {{- if $privileged }}
       hostPID: true  # to see the vGPU manager, and a QEMU that outlived its pod
       {{- end }}
       nodeSelector:
-        {{- merge (dict) .Values.nodeSelector (dict "kubernetes.io/os" "linux") | toYaml | nindent 8 }}
+        {{- merge (dict) (.nodeSelector | default dict) (dict "kubernetes.io/os" "linux") | include "strings" | nindent 8 }}
+      {{- with .affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
       tolerations:
-        {{- toYaml .Values.tolerations | nindent 8 }}
-      {{- with .Values.image.pullSecrets }}
+        {{- toYaml .tolerations | nindent 8 }}
+      {{- with .image.pullSecrets }}
       imagePullSecrets:
         {{- toYaml . | nindent 8 }}
       {{- end }}
       containers:
         - name: plugin
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- $tag := .image.tag | default $.Chart.AppVersion | include "text" }}
+          image: {{ list (printf "%s:%s" .image.repository $tag) .image.digest | compact | join "@" | quote }}
+          imagePullPolicy: {{ .image.pullPolicy }}
           # Variables, not arguments, so that commands run with `kubectl exec` see them too.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
@@ -44,13 +71,16 @@ spec:
             - {name: DEVICEPLUGIN_DEV_DIR, value: /host/dev}
             - {name: DEVICEPLUGIN_STATE_DIR, value: /var/lib/kubevirt-gpu-plugin}
             - {name: DEVICEPLUGIN_CONFIG, value: /etc/kubevirt-gpu-plugin/config.yaml}
-            - {name: DEVICEPLUGIN_HTTP_ADDRESS, value: ":{{ .Values.httpPort }}"}
-            - {name: DEVICEPLUGIN_KUBE_API, value: "{{ .Values.kubeApi }}"}
-            {{- if .Values.privileged }}
-            - {name: DEVICEPLUGIN_DRIVER_ROOT, value: {{ printf "/host/driver/%s" (base .Values.driverRoot) | clean | quote }}}
+            - {name: DEVICEPLUGIN_HTTP_ADDRESS, value: ":{{ $port }}"}
+            - {name: DEVICEPLUGIN_KUBE_API, value: "{{ $kubeApi }}"}
+            {{- if $privileged }}
+            - {name: DEVICEPLUGIN_DRIVER_ROOT, value: {{ printf "/host/driver/%s" (base .driverRoot) | clean | quote }}}
+            {{- end }}
+            {{- range .extraEnv }}
+            - {{ hasKey . "value" | ternary (merge (dict "value" (include "text" .value)) .) . | toJson }}
             {{- end }}
           ports:
-            - {name: http, containerPort: {{ .Values.httpPort }}}
+            - {name: http, containerPort: {{ $port }}}
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 10
@@ -61,18 +91,18 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- toYaml .resources | nindent 12 }}
           securityContext:
             runAsUser: 0  # the kubelet's sockets are root's
             readOnlyRootFilesystem: true
-            {{- if .Values.privileged }}
+            {{- if $privileged }}
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             seccompProfile: {type: RuntimeDefault}
             {{- end }}
-            {{- if .Values.openshift }}
+            {{- if include "on" $.Values.openshift }}
             seLinuxOptions: {type: spc_t}
             {{- end }}
           volumeMounts:
@@ -84,18 +114,25 @@ spec:
             # without privilege, and the host's shared memory is covered up.
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: nothing, mountPath: /host/dev/shm, readOnly: true}
-            {{- if .Values.privileged }}
+            {{- if $privileged }}
             - {name: sys, mountPath: /sys}
             - {name: driver, mountPath: /host/driver, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
+            {{- with .extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
-        - {name: device-plugins, hostPath: {path: "{{ .Values.kubeletRoot }}/device-plugins", type: Directory}}
-        - {name: pod-resources, hostPath: {path: "{{ .Values.kubeletRoot }}/pod-resources", type: DirectoryOrCreate}}
-        - {name: state, hostPath: {path: {{ .Values.stateDir | quote }}, type: DirectoryOrCreate}}
-        - {name: config, configMap: {name: kubevirt-gpu-plugin, optional: true}}
+        - {name: device-plugins, hostPath: {path: "{{ .kubeletRoot }}/device-plugins", type: Directory}}
+        - {name: pod-resources, hostPath: {path: "{{ .kubeletRoot }}/pod-resources", type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: {{ .stateDir | quote }}, type: DirectoryOrCreate}}
+        - {name: config, configMap: {name: {{ $name }}, optional: true}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: nothing, emptyDir: {}}
-        {{- if .Values.privileged }}
+        {{- if $privileged }}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: driver, hostPath: {path: {{ $driverMount | quote }}, type: DirectoryOrCreate}}
         {{- end }}
+        {{- with .extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}

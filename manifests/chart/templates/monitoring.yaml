@@ -1,13 +1,22 @@
-{{- if .Values.monitoring }}
+{{- if include "on" .Values.monitoring }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
   namespace: {{ .Values.namespace | quote }}
+  {{- with .Values.podMonitorLabels }}
+  labels:
+    {{- include "strings" . | nindent 4 }}
+  {{- end }}
 spec:
   selector:
+    {{- if .Values.nodeGroups }}
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: {{ include "groups" . | fromJson | keys | sortAlpha | toJson }}}
+    {{- else }}
     matchLabels:
-      app.kubernetes.io/name: kubevirt-gpu-plugin
+      app.kubernetes.io/name: {{ include "name" . }}
+    {{- end }}
   podMetricsEndpoints:
     - port: http
       relabelings:
@@ -17,15 +26,19 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
   namespace: {{ .Values.namespace | quote }}
+  {{- with .Values.ruleLabels }}
+  labels:
+    {{- include "strings" . | nindent 4 }}
+  {{- end }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: kubevirt-gpu-plugin-dashboard
+  name: {{ include "name" . }}-dashboard
   namespace: {{ .Values.namespace | quote }}
   labels:
     grafana_dashboard: "1"

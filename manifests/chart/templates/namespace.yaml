@@ -1,4 +1,4 @@
-{{- if ne .Values.namespace .Release.Namespace }}
+{{- if and (ne .Values.namespace .Release.Namespace) (ne (toString .Values.createNamespace) "false") }}
 apiVersion: v1
 kind: Namespace
 metadata:

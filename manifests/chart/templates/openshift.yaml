@@ -1,21 +1,22 @@
-{{- if .Values.openshift }}
+{{- if include "on" .Values.openshift }}
+{{- $privileged := include "anyPrivileged" . | empty | not }}
 apiVersion: security.openshift.io/v1
 kind: SecurityContextConstraints
 metadata:
-  name: kubevirt-gpu-plugin
-users: ["system:serviceaccount:{{ .Values.namespace }}:kubevirt-gpu-plugin"]
+  name: {{ include "name" . }}
+users: ["system:serviceaccount:{{ .Values.namespace }}:{{ include "name" . }}"]
 allowHostDirVolumePlugin: true
 allowHostIPC: false
 allowHostNetwork: false
 allowHostPorts: false
-allowHostPID: {{ .Values.privileged }}
-allowPrivilegedContainer: {{ .Values.privileged }}
-allowPrivilegeEscalation: {{ .Values.privileged }}
+allowHostPID: {{ $privileged }}
+allowPrivilegedContainer: {{ $privileged }}
+allowPrivilegeEscalation: {{ $privileged }}
 readOnlyRootFilesystem: true
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}
 fsGroup: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
 seccompProfiles: ["*"]
-volumes: [configMap, emptyDir, hostPath, projected]
+volumes: [configMap, emptyDir, hostPath, projected, secret]
 {{- end }}

@@ -1,14 +1,14 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
   namespace: {{ .Values.namespace | quote }}
-{{- if .Values.kubeApi }}
+{{- if include "on" .Values.kubeApi }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
 rules:
   - apiGroups: [""]
     resources: [events]
@@ -20,13 +20,13 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: kubevirt-gpu-plugin
+  name: {{ include "name" . }}
 subjects:
   - kind: ServiceAccount
-    name: kubevirt-gpu-plugin
+    name: {{ include "name" . }}
     namespace: {{ .Values.namespace | quote }}
 {{- end }}

@@ -1,0 +1,25 @@
+"""The `fleet` commands, which are also `kubectl gpus`."""
+
+import click
+
+from deviceplugin.cli.fleet import aimed, views
+from deviceplugin.cli.fleet.doctor import doctor as _doctor
+from deviceplugin.cli.fleet.kubevirt_config import kubevirt_config as _kubevirt_config
+from deviceplugin.cli.fleet.session import fleet_options
+
+
+@click.group(
+    commands=[views.nodes, views.cards, views.holders, _doctor, _kubevirt_config, *aimed.COMMANDS],
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@fleet_options
+@click.pass_context
+def fleet(context: click.Context) -> None:
+    """Show and manage every node's GPUs, with your own kubeconfig and rights.
+
+    With no command it shows each resource's counts, and what needs attention. It takes kubectl's
+    flags for the cluster and the user. The exit status is 3 if a node did not answer.
+    """
+    if context.invoked_subcommand is None:
+        views.summary()

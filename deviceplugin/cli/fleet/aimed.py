@@ -1,0 +1,81 @@
+"""The commands that are aimed at one node."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from deviceplugin.cli.bundle import bundle_file, save_bundle
+from deviceplugin.cli.fleet.session import Session, fleet_options
+from deviceplugin.fleet.kubectl import Api, ClusterError, Ran
+from deviceplugin.fleet.remote import run_on
+from deviceplugin.text import printable
+
+_DEVICE_COMMANDS = {
+    "uncordon": "Put a cordoned device or GPU back in service.",
+    "clear": "Forget a device's or GPU's latched faults.",
+    "release": "Drop a stale entry of the kubelet's checkpoint.",
+    "forget": "Stop expecting a card that is missing, or that no longer serves VMs.",
+}
+
+
+def _run(session: Session, arguments: Sequence[str]) -> Ran:
+    async def work(api: Api) -> Ran:
+        members = await session.members(api)
+        if len(members) > 1:
+            raise ClusterError(f"that is {len(members)} nodes; name one")
+        return await run_on(session.kubectl, members[0], arguments, session.exec_deadline)
+
+    if not session.choice.names:
+        raise click.UsageError("name the node with --node")
+    ran = session.run(work)
+    if ran.status:
+        click.echo(printable(ran.complaint), err=True)
+        sys.exit(max(ran.status, 1))
+    return ran
+
+
+def _relay(arguments: Sequence[str]) -> NoReturn:
+    for line in _run(Session(), arguments).output.decode(errors="replace").splitlines():
+        click.echo(printable(line))
+    sys.exit(0)
+
+
+def _device_command(name: str) -> click.Command:
+    @click.command(name, help=_DEVICE_COMMANDS[name])
+    @click.argument("device", metavar="ID")
+    @fleet_options
+    def command(device: str) -> None:
+        _relay([name, "--", device])
+
+    return command
+
+
+@click.command("cordon")
+@click.argument("device", metavar="ID")
+@click.option("--reason", required=True, help="Why, for whoever looks next.")
+@fleet_options
+def _cordon(device: str, reason: str) -> None:
+    """Take a device, or a whole GPU, out of service."""
+    _relay(["cordon", f"--reason={reason}", "--", device])
+
+
+@click.command("history")
+@click.argument("device", metavar="[ID]", default="")
+@fleet_options
+def _history(device: str) -> None:
+    """Show a node's faults, clears, cordons, repairs and holders."""
+    _relay(["history", f"--output={Session().output}", "--", device])
+
+
+@click.command("bundle")
+@bundle_file
+@fleet_options
+def _bundle(file: Path) -> None:
+    """Write a node's .tar.gz for a vendor's ticket to FILE, or with - to standard output."""
+    save_bundle(file, lambda: _run(Session(), ["bundle", "-"]).output)
+
+
+COMMANDS = (_cordon, *map(_device_command, _DEVICE_COMMANDS), _history, _bundle)

@@ -1,0 +1,92 @@
+"""The fleet commands that only read."""
+
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import click
+
+from deviceplugin.cli.fleet.session import Session, fleet_options
+from deviceplugin.cli.fleet.tables import print_groups, print_table
+from deviceplugin.cli.output import EXIT_UNKNOWN, print_json
+from deviceplugin.fleet import attention, views
+from deviceplugin.fleet.kubectl import Api
+from deviceplugin.fleet.poll import Answer, rules_in_use
+from deviceplugin.report.rules import Rule
+from deviceplugin.report.tally import DeviceState
+
+_STATES = " ".join(DeviceState).upper()
+
+
+async def answers_and_rules(session: Session, api: Api) -> tuple[list[Answer], list[Rule]]:
+    """A rule can be called dead only by the whole fleet."""
+    answers = await session.answers(api)
+    whole = session.is_whole_fleet and not any(session.filter)
+    return answers, await rules_in_use(api, answers, session.status_deadline) if whole else []
+
+
+def _finish(session: Session, answers: Sequence[Answer], document: Mapping[str, object]) -> NoReturn:
+    absent = [row for row in views.node_rows(answers, session.filter) if row.counts is None]
+    if session.output == "json":
+        print_json({**document, "answered": len(answers) - len(absent), "notCounted": absent})
+    else:
+        left_out = " The others are not counted; `nodes` says why." if absent else ""
+        click.echo(f"\n{len(answers) - len(absent)} of {len(answers)} nodes answered.{left_out}", err=True)
+    raise SystemExit(EXIT_UNKNOWN if absent else 0)
+
+
+def summary() -> None:
+    session = Session()
+    answers, rules = session.run(lambda api: answers_and_rules(session, api))
+    rows = views.resource_rows(answers, session.filter)
+    found = attention.from_statuses(answers, session.filter)
+    groups = attention.grouped((*attention.unreached(answers), *found, *attention.dead_rules(answers, rules)))
+    if session.output != "json":
+        print_table(f"RESOURCE NODES {_STATES}", ((row.name, row.nodes, *row.counts.values()) for row in rows))
+        click.echo("\nNeeds attention" if groups else "\nNothing needs attention.")
+        print_groups(groups)
+    _finish(session, answers, {"resources": rows, "attention": groups})
+
+
+@click.command()
+@fleet_options
+def nodes() -> None:
+    """List the nodes, with their counts."""
+    session = Session()
+    answers = session.run(session.answers)
+    rows = list(views.node_rows(answers, session.filter))
+    if session.output != "json":
+        unknown = dict.fromkeys(DeviceState)
+        cells = ((r.name, r.reach, r.version, r.cards, *(r.counts or unknown).values(), r.detail) for r in rows)
+        print_table(f"NODE REACH VERSION CARDS {_STATES} DETAIL", cells)
+    _finish(session, answers, {"nodes": rows})
+
+
+@click.command()
+@fleet_options
+def cards() -> None:
+    """List the GPUs and NVSwitches."""
+    session = Session()
+    answers = session.run(session.answers)
+    rows = list(views.card_rows(answers, session.filter))
+    if session.output != "json":
+        cells = ((r.node, r.address, r.use, r.devices, r.held, r.identity.summary, ",".join(r.reasons)) for r in rows)
+        print_table("NODE ADDRESS USE DEVICES HELD CARD FINDINGS", cells)
+    _finish(session, answers, {"cards": rows})
+
+
+@click.command()
+@fleet_options
+def holders() -> None:
+    """List who holds what."""
+    session = Session()
+    answers = session.run(session.answers)
+    rows = views.holder_rows(answers, session.filter)
+    if session.output != "json":
+        print_table("NAMESPACE VM POD NODE RESOURCE DEVICE HEALTH", map(_holder_cells, rows))
+    _finish(session, answers, {"holders": rows})
+
+
+def _holder_cells(row: views.HolderRow) -> Sequence[object]:
+    held = row.holder
+    pod = f"{held.pod or held.pod_uid or 'unknown'}{' (may be stale)' if held.may_be_stale else ''}"
+    return held.namespace, held.vm, pod, row.node, row.resource, row.device, "Healthy" if row.healthy else "Unhealthy"

@@ -1,0 +1,43 @@
+"""Names that are valid, and that a VM's owner would be surprised by."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from deviceplugin.config.schema import Config
+from deviceplugin.discovery.names import variable
+from deviceplugin.text import some
+
+_MODEL_OF_TYPE = re.compile(r"(?:grid_|nvidia_)?([a-z0-9_]+)-.*[a-z*]")
+
+
+def name_warnings(config: Config, listed: Iterable[str] = (), contested: Iterable[str] = ()) -> list[str]:
+    """`listed` and `contested` are a node's names, and those of them that mdevs and PCI devices both want."""
+    both = [
+        f"{name} matches both mdevs and PCI devices; the kind that had it first here keeps it, the other gets the "
+        "suffix _MDEV or _PCI, and another node may have it the other way round. Give each kind a name of its own"
+        for name in contested
+    ]
+    names = {*listed, *(pool.name for pool in config.pools), *config.aliases.values()}
+    return [*both, *_pools_of_several_models(config), *_shared_variables(names)]
+
+
+def _pools_of_several_models(config: Config) -> Iterator[str]:
+    models: dict[str, set[str]] = {}
+    for pool in config.pools:
+        found = filter(None, map(_MODEL_OF_TYPE.fullmatch, pool.match.vgpu_type))
+        models.setdefault(pool.name, set()).update(match[1].upper() for match in found)
+    for name, several in models.items():
+        if len(several) > 1:
+            yield (
+                f"the pool {name} takes vGPUs of {some(sorted(several))}. If one model makes mdevs and another SR-IOV "
+                "vGPUs, they cannot share the name; give each a pool of its own"
+            )
+
+
+def _shared_variables(names: Iterable[str]) -> Iterator[str]:
+    sharing: dict[str, list[str]] = {}
+    for name in sorted(names):
+        sharing.setdefault(variable(name, mdev=False), []).append(name)
+    for shared, alike in sharing.items():
+        if len(alike) > 1:
+            yield f"{' and '.join(alike)} share the variable {shared}, so a VM that uses both fails; rename one"

@@ -1,0 +1,122 @@
+"""What a CR would do wrong by some nodes' devices."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from deviceplugin.doctor.kubevirt_cr import GRACE_ANNOTATION, GRACE_GATES, HCO_V1BETA1, PCI, Cr, Entry
+from deviceplugin.doctor.kubevirt_patch import ALLOW_LIST, device_of, needed
+from deviceplugin.doctor.result import Result
+from deviceplugin.report.status import MdevType, Status
+from deviceplugin.text import nearest, some
+
+_GRACE = {"10DE:2342", "10DE:2348", "10DE:2941"}
+_PROFILE = re.compile(r".*-[0-9]+[A-Z]+[0-9]?")
+
+
+class Nodes(NamedTuple):
+    """Those that a CR is checked against, each with its labels if they are known."""
+
+    seen: Sequence[tuple[Status, Mapping[str, str] | None]]
+    are_all: bool = False  # so a name that none of them serves is served nowhere
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [status for status, _ in self.seen]
+
+
+def _problem(check: str, evidence: str, advice: str = "") -> Result:
+    """The command only prints, and unlike one node's patch, its patch keeps the other nodes' entries."""
+    return Result(check, "problem", evidence, "deviceplugin fleet kubevirt-config", advice, "cluster")
+
+
+def check_cr(cr: Cr, nodes: Nodes) -> Iterator[Result]:
+    for path in cr.unread():
+        where = f"Its permittedHostDevices and mediatedDevicesConfiguration belong under {'.'.join(cr.schema.home)}."
+        yield Result("not-read", "problem", f"{cr.schema.title} does not read {path}", advice=where)
+    wanted = needed(nodes.statuses)
+    if cr.has_list:
+        yield from _names(cr, wanted, nodes)
+    elif wanted:
+        yield Result("no-list", "ok", f"Nothing is refused. {ALLOW_LIST}", warning=True)
+    yield from _two_kinds(wanted)
+    yield from _gates(cr, wanted, nodes)
+    yield from _mdev_types(cr, nodes)
+
+
+def _names(cr: Cr, wanted: list[Entry], nodes: Nodes) -> Iterator[Result]:
+    served = {entry.resource: entry.section for entry in wanted}
+    missing = [one for one in wanted if all(entry.resource != one.resource for entry in cr.entries)]
+    possible, explained = {entry.resource for entry in needed(nodes.statuses, all_types=True)}, set()
+    for entry in cr.entries:
+        name = entry.resource
+        if name in served and not any((one.resource, one.section) == (name, entry.section) for one in wanted):
+            yield _problem("wrong-list", f"{name} is under {entry.section}, but belongs under {served[name]}")
+        if name not in possible and (right := _meant(entry, missing)):
+            explained.add(right)
+            where = "by any node" if nodes.are_all else "here"
+            advice = f"Add an entry for {right}." + (
+                "" if nodes.are_all else " Keep this one: it may be another node's."
+            )
+            yield _problem("wrong-name", f"{name!r} is not served {where}; the nearest name is {right}", advice)
+        if not entry.external and (name in served or device_of(entry) in map(device_of, wanted)):
+            yield _problem("not-external", f"{name} lacks externalResourceProvider: true, so KubeVirt serves it too")
+    for name in sorted({entry.resource for entry in missing} - explained):
+        yield _problem("not-permitted", f"{name} is not listed, so a VM that asks for it stays Pending")
+    for section, selector in {entry[::2] for entry in cr.entries} if cr.schema.is_hco else ():
+        if sum(entry[::2] == (section, selector) for entry in cr.entries) > 1:
+            yield _problem("repeated-selector", f"HyperConverged takes the selector {selector!r} only once")
+
+
+def _meant(entry: Entry, missing: list[Entry]) -> str | None:
+    """A model's SR-IOV profiles and its passthrough all have one selector, so that alone shows no slip."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", name.lower())
+
+    def is_same_device(one: Entry) -> bool:
+        of_a_profile = entry.section == PCI and any(map(_PROFILE.fullmatch, (entry.resource, one.resource)))
+        return device_of(one) == device_of(entry) and not of_a_profile
+
+    alike = [one.resource for one in missing if letters(one.resource) == letters(entry.resource) or is_same_device(one)]
+    return nearest(entry.resource, alike)
+
+
+def _two_kinds(wanted: list[Entry]) -> Iterator[Result]:
+    of_pci = {entry.resource for entry in wanted if entry.section == PCI}
+    for name in sorted(of_pci & {entry.resource for entry in wanted if entry.section != PCI}):
+        yield Result("two-kinds", "ok", f"{name} is an mdev on some nodes and a PCI device on others", warning=True)
+
+
+def _gates(cr: Cr, wanted: list[Entry], nodes: Nodes) -> Iterator[Result]:
+    grace = {entry.resource for entry in wanted if entry.selector in _GRACE}
+    exact = {entry.resource for entry in cr.entries if entry.selector.upper() in _GRACE}
+    if grace & exact and (lacking := [gate for gate in GRACE_GATES if gate not in cr.gates]):
+        evidence = f"KubeVirt 1.9 refuses VMs that ask for {some(sorted(grace & exact))} without {', '.join(lacking)}"
+        advice = f'Annotate the CR with {GRACE_ANNOTATION}: "true".' if cr.schema.is_hco else "Add those feature gates."
+        yield Result("grace-gates", "problem", evidence, advice=advice)
+    for name in sorted(grace - exact):
+        evidence = f"{name} is a Grace GPU, which KubeVirt sets up as one only if its entry has the exact selector"
+        yield Result("grace-selector", "ok", evidence, warning=True)
+    resources = (resource for status in nodes.statuses for resource in status.resources)
+    others = {one.name for one in resources if any(d.pci_class[:2] not in ("", "03") for d in one.devices)}
+    if others and "HostDevices" not in cr.gates:
+        evidence = f"A VM can name {some(sorted(others))} under hostDevices only with the HostDevices gate"
+        yield Result("host-devices-gate", "ok", evidence, warning=True)
+
+
+def _mdev_types(cr: Cr, nodes: Nodes) -> Iterator[Result]:
+    fates: dict[tuple[MdevType, bool | None], list[str]] = {}
+    for status, labels in nodes.seen:
+        for one in status.mdev_types:
+            fates.setdefault((one, cr.deletes_mdevs(one.id, one.name, labels)), []).append(status.node or "this node")
+    switch = "mediatedDevicesConfiguration.enabled: false"
+    switch = "featureGates.disableMDevConfiguration: true" if cr.schema is HCO_V1BETA1 else switch
+    for (one, deleted), names in fates.items():
+        mdevs = f"the mdevs of type {one.name} ({one.id}) on {some(sorted(names))}"
+        advice = f"List the type as external, or set {switch}."
+        if deleted:
+            yield _problem("mdev-deleted", f"KubeVirt would delete {mdevs}", advice)
+        elif deleted is None:
+            evidence = f"Whether KubeVirt deletes {mdevs} depends on the node's labels, which are not known"
+            yield Result("mdev-deleted", "unknown", evidence, advice=advice)

@@ -1,0 +1,221 @@
+"""Reads a KubeVirt or HyperConverged CR as its own controller would: by its kind and version, and nowhere else."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+PCI, MDEV = "pciHostDevices", "mediatedDevices"
+PERMITTED = "permittedHostDevices"
+GRACE_GATES = ("GraceIOVirtualization", "IOMMUFD", "PCINUMAAwareTopology")
+GRACE_ANNOTATION = "hco.kubevirt.io/deployAIE"  # HCO's only way to those gates
+_MDEV_CONFIG, _TYPES, _OLD_TYPES = "mediatedDevicesConfiguration", "mediatedDeviceTypes", "mediatedDevicesTypes"
+_PER_NODE, _MDEV_GATE = "nodeMediatedDeviceTypes", "disableMDevConfiguration"
+_OF_INTEREST = {PERMITTED, PCI, MDEV, _MDEV_CONFIG, _TYPES, _OLD_TYPES, _PER_NODE, _MDEV_GATE, "featureGates"}
+
+
+class NotKubeVirtConfig(Exception):
+    pass
+
+
+class Schema(NamedTuple):
+    """Where one kind and version keeps what concerns us."""
+
+    title: str
+    home: tuple[str, ...]
+    gates: tuple[str, ...]
+    mdev_keys: tuple[str, ...]
+    is_hco: bool = True  # whose lists take each selector once
+
+    def selector_key(self, section: str) -> str:
+        return "mdevNameSelector" if section == MDEV else "pciDeviceSelector" if self.is_hco else "pciVendorSelector"
+
+
+_CONFIGURATION = ("spec", "configuration")
+KUBEVIRT = Schema(
+    "KubeVirt",
+    _CONFIGURATION,
+    (*_CONFIGURATION, "developerConfiguration", "featureGates"),
+    ("enabled", _TYPES, _OLD_TYPES, _PER_NODE),
+    is_hco=False,
+)
+HCO_V1BETA1 = Schema("HyperConverged v1beta1", ("spec",), ("spec", "featureGates"), (_TYPES, _OLD_TYPES, _PER_NODE))
+HCO_V1 = Schema("HyperConverged v1", ("spec", "virtualization"), HCO_V1BETA1.gates, ("enabled", _TYPES, _PER_NODE))
+_VERSIONS = {
+    ("KubeVirt", "v1"): KUBEVIRT,
+    ("KubeVirt", "v1alpha3"): KUBEVIRT,
+    ("HyperConverged", "v1beta1"): HCO_V1BETA1,
+    ("HyperConverged", "v1"): HCO_V1,
+}
+
+
+class Entry(NamedTuple):
+    """Of `permittedHostDevices`."""
+
+    section: str
+    resource: str
+    selector: str
+    external: bool = True
+
+
+def as_matched(name: object) -> str:
+    return str(name).replace(" ", "_").strip()
+
+
+def _is_true(value: object) -> bool:
+    return str(value).strip().lower() in ("true", "yes", "on")
+
+
+def _at(tree: object, *path: str) -> Any:
+    for key in path:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def nested(path: tuple[str, ...], value: dict[str, Any]) -> dict[str, Any]:
+    return {path[0]: nested(path[1:], value)} if path else value
+
+
+class Cr:
+    """One CR, or a patch for one."""
+
+    def __init__(self, schema: Schema, document: Mapping[str, Any]) -> None:
+        self.schema = schema
+        self.document = document
+        self._permitted = _at(document, *schema.home, PERMITTED)
+        written = _at(document, *schema.home, _MDEV_CONFIG)
+        self._mdevs = {key: _at(written, key) for key in schema.mdev_keys}
+
+    @property
+    def has_list(self) -> bool:
+        """Without one KubeVirt allows every name. An empty one allows none."""
+        return isinstance(self._permitted, dict)
+
+    def items(self, section: str) -> list[dict[str, Any]]:
+        return [item for item in _list(_at(self._permitted, section)) if isinstance(item, dict)]
+
+    def entry(self, section: str, item: Mapping[str, Any]) -> Entry:
+        resource, selector = (str(item.get(key) or "") for key in ("resourceName", self.schema.selector_key(section)))
+        return Entry(section, resource, selector, _is_true(item.get("externalResourceProvider")))
+
+    def is_disabled(self, item: Mapping[str, Any]) -> bool:
+        return self.schema.is_hco and _is_true(item.get("disabled"))
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [self.entry(key, item) for key in (PCI, MDEV) for item in self.items(key) if not self.is_disabled(item)]
+
+    @property
+    def gates(self) -> set[str]:
+        """As KubeVirt gets them."""
+        written = _at(self.document, *self.schema.gates)
+        if not self.schema.is_hco:
+            return set(map(str, _list(written)))
+        mdevs_off = _is_true(_at(written, _MDEV_GATE)) and self.schema is HCO_V1BETA1
+        for gate in _list(written) if self.schema is HCO_V1 else ():
+            mdevs_off |= str(_at(gate, "name")).lower() == _MDEV_GATE.lower() and _at(gate, "state") != "Disabled"
+        grace = _at(self.document, "metadata", "annotations", GRACE_ANNOTATION) == "true"
+        return {"HostDevices", *(GRACE_GATES if grace else ()), *(["DisableMDEVConfiguration"] if mdevs_off else ())}
+
+    def deletes_mdevs(self, type_id: str, name: str, labels: Mapping[str, str] | None) -> bool | None:
+        """None if that depends on the node's labels, and they are not known."""
+        enabled = self._mdevs.get("enabled")
+        if not ("DisableMDEVConfiguration" not in self.gates if enabled is None else _is_true(enabled)):
+            return False
+        names = {type_id, as_matched(name)}
+        if any(one.section == MDEV and one.external and as_matched(one.selector) in names for one in self.entries):
+            return False
+        # The entries that select a node replace the global list there. Spaces are not converted in these lists.
+        sure: set[str] = set()
+        possible: list[set[str]] = []
+        for entry in _list(self._mdevs[_PER_NODE]):
+            selector = _at(entry, "nodeSelector") or {}
+            if selector and labels is None:
+                possible.append(self._types(entry))
+            elif isinstance(selector, dict) and selector.items() <= (labels or {}).items():
+                sure |= self._types(entry)
+        outcomes = {not names & (sure | more or self._types(self._mdevs)) for more in (set(), *possible)}
+        return outcomes.pop() if len(outcomes) == 1 else None
+
+    def _types(self, holder: object) -> set[str]:
+        old = _at(holder, _OLD_TYPES) if _OLD_TYPES in self.schema.mdev_keys else None
+        return set(map(str, _list(_at(holder, _TYPES)) or _list(old)))
+
+    def unread(self) -> Iterator[str]:
+        """The paths of what looks meant for us, and is where the schema does not look."""
+        schema = self.schema
+        entry = dict.fromkeys(("resourceName", "externalResourceProvider", *["disabled"] * schema.is_hco), str)
+        lists: dict[str, object] = {key: [entry | {schema.selector_key(key): str}] for key in (PCI, MDEV)}
+        lists["usbHostDevices" if schema.is_hco else "usb"] = list
+        types = {key: list for key in (_TYPES, _OLD_TYPES) if key in schema.mdev_keys}
+        mdevs = dict.fromkeys(schema.mdev_keys, str) | types | {_PER_NODE: [{**types, "nodeSelector": dict}]}
+        shapes: dict[tuple[str, ...], object] = {
+            (*schema.home, PERMITTED): lists,
+            (*schema.home, _MDEV_CONFIG): mdevs,
+            schema.gates: dict if schema is HCO_V1BETA1 else list,
+        }
+        return _strays(
+            {key: one for key, one in self.document.items() if key not in ("metadata", "status")}, (), shapes
+        )
+
+
+def _strays(tree: object, path: tuple[str, ...], shapes: Mapping[tuple[str, ...], object]) -> Iterator[str]:
+    if path in shapes:
+        yield from _misfits(tree, shapes[path], ".".join(path))
+    elif path and path[-1].lower() in map(str.lower, _OF_INTEREST):
+        yield ".".join(path)
+    elif isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _strays(value, (*path, str(key)), shapes)
+
+
+def _misfits(value: object, shape: object, path: str) -> Iterator[str]:
+    """A shape is a dict of shapes, a list of one shape, or a type; `str` stands for any one value."""
+    if isinstance(shape, dict) and isinstance(value, dict):
+        for key, item in value.items():
+            yield from _misfits(item, shape[key], f"{path}.{key}") if key in shape else [f"{path}.{key}"]
+    elif isinstance(shape, list) and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _misfits(item, shape[0], f"{path}[{index}]")
+    elif value is not None and (type(value) if isinstance(value, dict | list) else str) is not shape:
+        yield path
+
+
+def read_crs(documents: object) -> list[Cr]:
+    """Of a file's documents: CRs, Lists of them, or parts of one. Raises NotKubeVirtConfig if there is none."""
+    found = list(_crs(documents))
+    if not found:
+        raise NotKubeVirtConfig("it has no permittedHostDevices, and is no KubeVirt or HyperConverged CR")
+    return found
+
+
+def _crs(tree: object) -> Iterator[Cr]:
+    if isinstance(tree, list):
+        yield from (cr for item in tree for cr in _crs(item))
+    elif not isinstance(tree, dict):
+        return
+    elif (kind := tree.get("kind")) in ("KubeVirt", "HyperConverged"):
+        version = str(tree.get("apiVersion") or "").rpartition("/")[2]
+        if version and (kind, version) not in _VERSIONS:
+            raise NotKubeVirtConfig(f"{kind} {version} is a version that this release cannot read")
+        by_shape = HCO_V1 if _at(tree, *HCO_V1.home) else HCO_V1BETA1
+        yield Cr(_VERSIONS[kind, version] if version else KUBEVIRT if kind == "KubeVirt" else by_shape, tree)
+    elif part := _as_part(tree):
+        yield part
+    else:
+        yield from _crs([value for key, value in tree.items() if key not in ("metadata", "status")])
+
+
+def _as_part(tree: dict[str, Any]) -> Cr | None:
+    """A patch has no kind, so its shape decides. So does that of a piece cut from a CR."""
+    for schema in (KUBEVIRT, HCO_V1, HCO_V1BETA1):
+        if _at(tree, *schema.home, PERMITTED) is not None:
+            return Cr(schema, tree)
+    body = {PERMITTED: tree} if tree.keys() & {PCI, MDEV} else tree
+    if PERMITTED not in body:
+        return None
+    of_hco = any(_at(item, "pciDeviceSelector") for item in _list(_at(body, PERMITTED, PCI)))
+    schema = HCO_V1BETA1 if of_hco else KUBEVIRT
+    return Cr(schema, nested(schema.home, body))

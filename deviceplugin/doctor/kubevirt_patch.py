@@ -1,0 +1,70 @@
+"""The entries that some nodes need in `permittedHostDevices`, and a merge patch that adds them to a CR."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from deviceplugin.doctor.kubevirt_cr import MDEV, PCI, PERMITTED, Cr, Entry, as_matched, nested
+from deviceplugin.model import Kind
+from deviceplugin.report.status import Status
+
+ALLOW_LIST = (
+    "With no permittedHostDevices KubeVirt allows every device. With this list it refuses every device that is not "
+    "in it, of any vendor."
+)
+
+
+def _entry(resource: str, kind: Kind, pci_id: str, vgpu_type: str | None) -> Entry:
+    return (
+        Entry(MDEV, resource, vgpu_type or "") if kind is Kind.MDEV else Entry(PCI, resource, f"10DE:{pci_id.upper()}")
+    )
+
+
+def needed(statuses: Iterable[Status], all_types: bool = False) -> list[Entry]:
+    """With `all_types`, also for the vGPU types that cards support and have not created."""
+    entries = set()
+    for status in statuses:
+        for resource in status.resources:
+            for device in resource.devices:
+                # A kept name is needed for its VM to restart, and today's name for after its release.
+                for name in {resource.name, device.todays_resource or resource.name} if device.pci_id else ():
+                    entries.add(_entry(name, device.kind, device.pci_id, device.vgpu_type))
+        for one in status.vgpu_types if all_types else ():
+            if one.resource:
+                entries.add(_entry(one.resource, one.kind, one.pci_id, one.name))
+    return sorted(entries)
+
+
+def device_of(entry: Entry) -> tuple[str, str]:
+    """What a selector stands for, without the ending that makes it unique."""
+    selector = as_matched(entry.selector).partition("/")[0]
+    return entry.section, selector.upper() if entry.section == PCI else selector
+
+
+def merged(cr: Cr, wanted: list[Entry]) -> dict[str, Any]:
+    """A merge patch replaces a list whole, so it repeats the entries that the CR has."""
+    sections = {(entry.resource, entry.section) for entry in wanted}
+    ours, lists = {entry.resource for entry in wanted}, {}
+    for section in (MDEV, PCI):
+        items = []
+        for item in cr.items(section):
+            resource = cr.entry(section, item).resource
+            if resource not in ours:
+                items.append(item)
+            elif (resource, section) in sections:
+                items.append(item | {"externalResourceProvider": True})
+        for entry in (one for one in wanted if one.section == section):
+            there = [cr.entry(section, item) for item in items]
+            if (entry.resource, device_of(entry)) not in {(one.resource, device_of(one)) for one in there}:
+                selector = _unique(entry, there) if cr.schema.is_hco else entry.selector
+                written = {cr.schema.selector_key(section): selector, "resourceName": entry.resource}
+                items.append(written | {"externalResourceProvider": True})
+        if items or cr.items(section):
+            lists[section] = items
+    return nested(cr.schema.home, {PERMITTED: lists})
+
+
+def _unique(entry: Entry, there: list[Entry]) -> str:
+    """KubeVirt reads an external entry's selector only for Grace and to spare mdevs, so the first stays exact."""
+    taken, name = {one.selector for one in there}, entry.resource.partition("/")[2]
+    endings = ("", f"/{name.rpartition('-')[2]}", f"/{entry.resource}")
+    return next((entry.selector + ending for ending in endings if entry.selector + ending not in taken), entry.selector)

@@ -1,0 +1,1 @@
+"""The view of every node from a laptop, with the user's own rights and no central component."""

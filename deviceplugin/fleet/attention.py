@@ -1,0 +1,109 @@
+"""What needs attention in the fleet, with equal findings of different nodes as one."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec import Struct
+
+from deviceplugin.doctor.result import Result
+from deviceplugin.fleet.poll import Answer
+from deviceplugin.fleet.views import Filter, answered
+from deviceplugin.reasons import CARD_IDLE, LABELS_UNKNOWN, Action, Severity
+from deviceplugin.report.rules import Rule
+from deviceplugin.report.status import Status
+from deviceplugin.text import nearest, some
+
+# Which device it is does not make a finding another one.
+_DEVICE_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+class Group(Struct, frozen=True):
+    """One finding. `results` has each node's own words and commands, and no key for the fleet as a whole."""
+
+    check: str
+    outcome: str
+    warning: bool
+    evidence: str
+    results: dict[str, list[Result]]
+
+
+def grouped(found: Iterable[tuple[str, Result]]) -> list[Group]:
+    groups: dict[object, Group] = {}
+    for node, result in found:
+        key = result.check, result.outcome, result.warning, _DEVICE_ID.sub("", result.evidence)
+        group = groups.setdefault(key, Group(*key[:3], result.evidence, {}))
+        if node and result not in group.results.setdefault(node, []):
+            group.results[node].append(result)
+    order = {"problem": 0, "unknown": 1, "ok": 2}
+    return sorted(groups.values(), key=lambda one: (order[one.outcome], -len(one.results), one.check, one.evidence))
+
+
+def unreached(answers: Sequence[Answer]) -> Iterator[tuple[str, Result]]:
+    for answer in answers:
+        if answer.status is None:
+            yield answer.member.name, Result(answer.reach.value, "unknown", answer.detail)
+        if sum(pod.running for pod in answer.member.pods) > 1:
+            evidence = "several of the plugin's pods run here, and all but one wait: node groups or releases overlap"
+            yield answer.member.name, Result("several-pods", "problem", evidence)
+
+
+def from_statuses(answers: Sequence[Answer], wanted: Filter) -> Iterator[tuple[str, Result]]:
+    return ((node, result) for node, status in answered(answers) for result in _of_node(status, wanted))
+
+
+def _of_node(status: Status, wanted: Filter) -> Iterator[Result]:
+    cards = wanted.cards(status)
+    findings = [found for _, device in wanted.devices(status) for found in device.findings]
+    for found in status.not_offered:
+        is_grave = found.severity is Severity.UNHEALTHY or found.reason in (CARD_IDLE, LABELS_UNKNOWN)
+        if is_grave and (cards is None or found.subject in cards):
+            yield from () if found.planned else [Result(found.reason, "problem", found.message, advice=found.remedy)]
+    for found in findings:
+        if not found.planned and found.action != Action.NONE:
+            warns = found.severity is not Severity.UNHEALTHY
+            yield Result(found.reason, "ok" if warns else "problem", found.message, advice=found.remedy, warning=warns)
+    if cards == set():
+        return
+    yield from (Result("kubelet", "problem", f"{one.name}: {one.problem}") for one in status.resources if one.problem)
+    yield from (Result("config", "problem", caution) for caution in status.config_warnings)
+    yield from (Result("names", "ok", warning, warning=True) for warning in status.name_warnings)
+    for source in status.sources:
+        # The default pod never has the kernel log.
+        if source.state == "reduced" and source.source != "kernel-log":
+            is_config = source.source == "config"
+            yield Result(source.source, "problem" if is_config else "ok", source.detail, warning=not is_config)
+
+
+def dead_rules(answers: Sequence[Answer], rules: Sequence[Rule]) -> Iterator[tuple[str, Result]]:
+    statuses = [status for _, status in answered(answers)]
+    matched = {rule for status in statuses for rule in status.matched_rules}
+    dead = [rule for rule in rules if rule.id not in matched]
+    known = _vocabulary(answers) if dead else {}
+    where = "in the fleet" if len(statuses) == len(answers) else "on the nodes that answered"
+    for rule in dead:
+        wants = "; ".join(f"{key}: {some(values)}" for key, values in rule.wants.items())
+        hints = [
+            hint
+            for key, values in rule.wants.items()
+            if (hint := nearest(values[0], known.get(key, ()))) and (key == "name" or not _alike(hint, values[0]))
+        ]
+        evidence = f"{rule.title} ({wants}) matches nothing {where}" + (f"; the nearest is {some(hints)}" * bool(hints))
+        yield "", Result("matches-nothing", "ok", evidence, warning=True)
+
+
+def _alike(name: str, typed: str) -> bool:
+    return name.lower().replace(" ", "_") == typed.lower()
+
+
+def _vocabulary(answers: Sequence[Answer]) -> dict[str, set[str]]:
+    statuses = [status for _, status in answered(answers)]
+    devices = [device for status in statuses for device in status.devices]
+    labels = (answer.member.labels or {} for answer in answers)
+    return {
+        "name": {device.default_name for device in devices if device.default_name},
+        "vgpuType": {device.vgpu_type for device in devices if device.vgpu_type},
+        "pciId": {device.pci_id for device in devices},
+        "address": {card.address for status in statuses for card in status.cards},
+        "node": {answer.member.name for answer in answers},
+        "nodeLabels": {f"{key}={value}" for own in labels for key, value in own.items()},
+    }

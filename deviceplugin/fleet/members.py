@@ -1,0 +1,137 @@
+"""Which nodes the fleet has, and the plugin's pods on each."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from deviceplugin.fleet.kubectl import Api, ClusterError
+from deviceplugin.report.announcements import CONDITION_TYPE
+from deviceplugin.text import nearest
+
+_T = TypeVar("_T")
+
+_PLUGIN = "kubevirt-gpu-plugin"
+# A node group, or a second release, has a name of its own.
+_POD_LABELS = (f"app.kubernetes.io/name={_PLUGIN}", f"app.kubernetes.io/part-of={_PLUGIN}")
+_LIST_TAKES = 60.0
+_FORBIDDEN = 403
+
+
+class Pod(NamedTuple):
+    namespace: str
+    name: str
+    port: int
+    running: bool
+    ready: bool
+
+    def url(self, route: str) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}:{self.port}/proxy/{route}"
+
+
+class Member(NamedTuple):
+    """A node that has the plugin, or has had it."""
+
+    name: str
+    pods: Sequence[Pod]  # the one that serves comes first
+    labels: Mapping[str, str] | None  # None if the user may not list nodes
+
+
+class Choice(NamedTuple):
+    """Which nodes, and where the plugin's pods are."""
+
+    selector: str = ""
+    names: Sequence[str] = ()  # globs
+    plugin_namespace: str = ""
+
+
+class _Metadata(Struct):
+    name: str = ""
+    namespace: str = ""
+    labels: dict[str, str] = {}
+
+
+class _Status(Struct):
+    phase: str = ""
+    conditions: list[dict[str, Any]] = []
+
+
+class _Spec(Struct, rename="camel"):
+    node_name: str = ""
+    containers: list[dict[str, Any]] = []
+    volumes: list[dict[str, Any]] = []
+
+
+class _Object(Struct):
+    metadata: _Metadata
+    spec: _Spec | None = None
+    status: _Status | None = None
+
+    def condition(self, kind: str) -> str | None:
+        conditions = self.status.conditions if self.status else ()
+        return next((str(one.get("status")) for one in conditions if one.get("type") == kind), None)
+
+
+class Listed(Struct, Generic[_T]):
+    """A list as the API server gives it."""
+
+    items: list[_T]
+
+
+async def find_members(api: Api, choice: Choice) -> list[Member]:
+    nodes, *lists = await asyncio.gather(
+        _nodes(api, choice.selector), *(_pods(api, choice.plugin_namespace, label) for label in _POD_LABELS)
+    )
+    pods: dict[str, set[Pod]] = {name: set() for name, node in (nodes or {}).items() if node.condition(CONDITION_TYPE)}
+    for listed in lists:
+        for node, pod in filter(None, map(_as_pod, listed.values() if listed else ())):
+            if nodes is None or node in nodes:
+                pods.setdefault(node, set()).add(pod)
+    for pattern in choice.names:
+        if not any(fnmatchcase(name, pattern) for name in pods):
+            # Only case is forgiven: a name that is merely alike is another node's.
+            alike = nearest(pattern, (name for name in pods if name.lower() == pattern.strip().lower()))
+            raise ClusterError(f"no node {pattern!r} has the plugin" + (f"; did you mean {alike}?" if alike else ""))
+    return [
+        Member(name, sorted(own, key=lambda pod: (not pod.ready, not pod.running, pod)), labels)
+        for name, own in sorted(pods.items())
+        if not choice.names or any(fnmatchcase(name, pattern) for pattern in choice.names)
+        for labels in [nodes[name].metadata.labels if nodes else None]
+    ]
+
+
+async def _list(api: Api, path: str, selector: str) -> dict[str, _Object]:
+    """Version 0 is served from the API server's cache."""
+    listed = await api.get(path, Listed[_Object], _LIST_TAKES, labelSelector=selector, resourceVersion="0")
+    return {f"{one.metadata.namespace}/{one.metadata.name}".lstrip("/"): one for one in listed.items}
+
+
+async def _nodes(api: Api, selector: str) -> dict[str, _Object] | None:
+    try:
+        return await _list(api, "/api/v1/nodes", selector)
+    except ClusterError as error:
+        if error.code != _FORBIDDEN or selector:
+            raise
+        return None
+
+
+async def _pods(api: Api, namespace: str, label: str) -> dict[str, _Object] | None:
+    try:
+        return await _list(api, f"/api/v1/namespaces/{namespace}/pods" if namespace else "/api/v1/pods", label)
+    except ClusterError as error:
+        if error.code != _FORBIDDEN or namespace:
+            raise
+        return await _pods(api, _PLUGIN, label)
+
+
+def _as_pod(found: _Object) -> tuple[str, Pod] | None:
+    """Anyone can give a pod our label. Only someone who is trusted with the node can give it the kubelet's sockets."""
+    spec = found.spec or _Spec()
+    if not spec.node_name or not any(one.get("name") == "device-plugins" and "hostPath" in one for one in spec.volumes):
+        return None
+    ports = [port for container in spec.containers for port in container.get("ports") or ()]
+    port = next((one["containerPort"] for one in ports if one.get("name") == "http"), 0)
+    running, ready = bool(found.status and found.status.phase == "Running"), found.condition("Ready") == "True"
+    return spec.node_name, Pod(found.metadata.namespace, found.metadata.name, port, running, ready)

@@ -1,0 +1,88 @@
+"""Asks every node at once. One that does not answer costs only its own deadline."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from enum import StrEnum
+from typing import NamedTuple, TypeVar
+
+from deviceplugin.fleet.kubectl import Api, ClusterError
+from deviceplugin.fleet.members import Member, Pod
+from deviceplugin.report.rules import Rule
+from deviceplugin.report.status import Status
+
+_T = TypeVar("_T")
+_U = TypeVar("_U")
+
+Progress = Callable[[int, int], None]
+
+_AT_ONCE = 128  # under the 256 descriptors that macOS allows by default
+_NOT_FOUND = 404
+_NO_SUCH_ROUTE = "try "  # how the daemon's own 404 begins, as against the API server's
+
+
+class Reach(StrEnum):
+    """Only a node that has answered is counted."""
+
+    ANSWERED = "answered"
+    SILENT = "no-answer"
+    OLD = "old-version"
+    NO_POD = "no-pod"
+
+
+class Answer(NamedTuple):
+    member: Member
+    reach: Reach
+    detail: str = ""
+    status: Status | None = None
+    pod: Pod | None = None
+
+
+async def each(
+    items: Sequence[_T], ask: Callable[[_T], Awaitable[_U]], progress: Progress, at_once: int = _AT_ONCE
+) -> list[_U]:
+    room, done = asyncio.Semaphore(at_once), 0
+
+    async def one(item: _T) -> _U:
+        nonlocal done
+        async with room:
+            answer = await ask(item)
+        done += 1
+        progress(done, len(items))
+        return answer
+
+    progress(0, len(items))
+    return await asyncio.gather(*map(one, items))
+
+
+async def poll(api: Api, members: Sequence[Member], deadline: float, progress: Progress) -> list[Answer]:
+    async def ask(member: Member) -> Answer:
+        answers = await asyncio.gather(*(_ask_pod(api, member, pod, deadline) for pod in member.pods))
+        nobody = Answer(member, Reach.NO_POD, "it has had the plugin, and has no pod of it now")
+        return min(answers, key=lambda answer: answer.status is None, default=nobody)
+
+    return await each(members, ask, progress)
+
+
+async def _ask_pod(api: Api, member: Member, pod: Pod, deadline: float) -> Answer:
+    if not pod.running:
+        return Answer(member, Reach.SILENT, "the plugin's pod is not running")
+    try:
+        return Answer(member, Reach.ANSWERED, "", await api.get(pod.url("status"), Status, deadline), pod)
+    except ClusterError as error:
+        if error.code == _NOT_FOUND and str(error).startswith(_NO_SUCH_ROUTE):
+            return Answer(member, Reach.OLD, "it runs a version that the fleet view cannot read; upgrade it", pod=pod)
+        return Answer(member, Reach.SILENT, str(error))
+
+
+async def rules_in_use(api: Api, answers: Sequence[Answer], deadline: float) -> list[Rule]:
+    """Asks one node for each configuration."""
+
+    async def ask(pod: Pod) -> list[Rule]:
+        try:
+            return await api.get(pod.url("rules"), list[Rule], deadline)
+        except ClusterError:
+            return []  # which says nothing against any rule
+
+    pods = {one.status.config_digest: one.pod for one in answers if one.status and one.pod}
+    lists = await each(list(pods.values()), ask, lambda *_: None)
+    return list({rule.id: rule for listed in lists for rule in listed}.values())

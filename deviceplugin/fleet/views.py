@@ -1,0 +1,135 @@
+"""From the nodes' answers to the rows that are shown. They are also the JSON output, so fields may only be added."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from deviceplugin.fleet.poll import Answer, Reach
+from deviceplugin.model import Identity
+from deviceplugin.report.status import DeviceStatus, HolderStatus, Status
+from deviceplugin.report.tally import DeviceState
+
+
+class Filter(NamedTuple):
+    """Each is a glob, and empty matches all."""
+
+    resource: str = ""
+    namespace: str = ""
+    vm: str = ""
+
+    @property
+    def by_holder(self) -> bool:
+        return bool(self.namespace or self.vm)
+
+    def takes_resource(self, name: str) -> bool:
+        return any(fnmatchcase(one.lower(), self.resource.lower() or "*") for one in (name, name.partition("/")[2]))
+
+    def takes_holder(self, holder: HolderStatus | None) -> bool:
+        if not (holder and self.by_holder):
+            return not self.by_holder
+        vm = holder.vm or ""
+        # The pod's name may have only the beginning of the VM's.
+        is_vm = fnmatchcase(vm, self.vm or "*") or (vm.endswith("...") and self.vm.startswith(vm[:-3]))
+        return is_vm and fnmatchcase(holder.namespace or "", self.namespace or "*")
+
+    def devices(self, status: Status) -> Iterator[tuple[str, DeviceStatus]]:
+        for resource in status.resources:
+            if self.takes_resource(resource.name):
+                yield from ((resource.name, one) for one in resource.devices if self.takes_holder(one.holder))
+
+    def counts(self, status: Status) -> dict[str, Counter[str]]:
+        if not self.by_holder:
+            return {name: Counter(counts) for name, counts in status.counts.items() if self.takes_resource(name)}
+        counts: dict[str, Counter[str]] = {}
+        for name, device in self.devices(status):
+            counts.setdefault(name, Counter())[device.state] += 1
+        return counts
+
+    def cards(self, status: Status) -> set[str] | None:
+        """None for all of them."""
+        return {device.gpu[:-1] + "0" for _, device in self.devices(status)} if any(self) else None
+
+
+class _Row(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class ResourceRow(_Row, frozen=True):
+    name: str
+    nodes: int
+    counts: dict[str, int]
+
+
+class NodeRow(_Row, frozen=True):
+    name: str
+    reach: Reach
+    detail: str
+    version: str | None
+    cards: int | None
+    counts: dict[str, int] | None  # None unless it answered
+
+
+class CardRow(_Row, frozen=True):
+    node: str
+    address: str
+    use: str
+    identity: Identity
+    devices: int
+    held: int
+    reasons: list[str]
+
+
+class HolderRow(_Row, frozen=True):
+    holder: HolderStatus
+    node: str
+    resource: str
+    device: str
+    gpu: str
+    healthy: bool
+
+
+def answered(answers: Sequence[Answer]) -> list[tuple[str, Status]]:
+    return [(answer.member.name, answer.status) for answer in answers if answer.status]
+
+
+def _summed(counts: Sequence[Counter[str]]) -> dict[str, int]:
+    return {state.value: sum(one[state] for one in counts) for state in DeviceState}
+
+
+def resource_rows(answers: Sequence[Answer], wanted: Filter) -> list[ResourceRow]:
+    by_name: dict[str, list[Counter[str]]] = {}
+    for _, status in answered(answers):
+        for name, counts in wanted.counts(status).items():
+            by_name.setdefault(name, []).append(counts)
+    return [ResourceRow(name, len(counts), _summed(counts)) for name, counts in sorted(by_name.items())]
+
+
+def node_rows(answers: Sequence[Answer], wanted: Filter) -> Iterator[NodeRow]:
+    """A node that has not answered may match any filter."""
+    for member, reach, detail, status, _ in answers:
+        if status is None:
+            yield NodeRow(member.name, reach, detail, None, None, None)
+        elif (counts := wanted.counts(status)) or not any(wanted):
+            yield NodeRow(member.name, reach, detail, status.version, len(status.cards), _summed([*counts.values()]))
+
+
+def card_rows(answers: Sequence[Answer], wanted: Filter) -> Iterator[CardRow]:
+    for node, status in answered(answers):
+        chosen = wanted.cards(status)
+        for card in status.cards:
+            if chosen is None or card.address in chosen:
+                reasons = sorted({found.reason for found in card.findings})
+                yield CardRow(node, card.address, card.use, card.identity, len(card.devices), len(card.held), reasons)
+
+
+def holder_rows(answers: Sequence[Answer], wanted: Filter) -> list[HolderRow]:
+    rows = [
+        HolderRow(device.holder, node, resource, device.id, device.gpu, device.healthy)
+        for node, status in answered(answers)
+        for resource, device in wanted.devices(status)
+        if device.holder
+    ]
+    return sorted(rows, key=lambda row: (row.holder.namespace or "", row.holder.vm or row.holder.pod or ""))

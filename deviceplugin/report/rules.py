@@ -1,0 +1,53 @@
+"""Which pools, aliases and exclusions match something on this node. Only a whole fleet can tell that one is dead."""
+
+import hashlib
+from collections.abc import Iterator
+
+from msgspec import Struct, structs
+
+from deviceplugin.cards.node import Node
+from deviceplugin.cards.register import as_device
+from deviceplugin.config.schema import Config, Selector
+
+
+class Rule(Struct, frozen=True):
+    """One entry of the configuration. Equal entries of different files have the same `id`."""
+
+    id: str
+    title: str
+    wants: dict[str, list[str]]  # by selector key; an alias wants a `name`
+
+
+def _rule(title: str, wants: dict[str, list[str]]) -> Rule:
+    return Rule(hashlib.blake2s(repr((title, wants)).encode(), digest_size=6).hexdigest(), title, wants)
+
+
+def _of_selector(title: str, selector: Selector) -> Rule:
+    wants = {key.encode_name: getattr(selector, key.name) for key in structs.fields(Selector)}
+    wants["nodeLabels"] = [f"{key}={value}" for key, values in selector.node_labels.items() for value in values]
+    return _rule(title, {key: list(map(str, values)) for key, values in wants.items() if values})
+
+
+def _of_alias(old: str, new: str) -> Rule:
+    return _rule(f"the alias {new}", {"name": [str(old)]})
+
+
+def rules_of(config: Config) -> Iterator[Rule]:
+    yield from (_of_selector(f"the pool {pool.name}", pool.match) for pool in config.pools)
+    yield from (_of_alias(old, new) for old, new in config.aliases.items())
+    yield from (_of_selector("an exclusion", selector) for selector in config.exclude)
+
+
+def matched_rules(node: Node) -> list[str]:
+    """Their IDs. A card that is idle or missing counts as a device of its own."""
+    devices = [device for of_card in node.devices.values() for device in of_card.values()]
+    names = {device.default_name for device in devices}
+    devices += map(as_device, node.state.cards.values())
+    pools = {id(pool): pool for device in devices for pool in node.pools.pools_of(device)}
+    exclusions = {id(selector): selector for device in devices for selector in node.pools.exclusions_of(device)}
+    used = Config(
+        pools=tuple(pools.values()),
+        aliases={old: new for old, new in node.config.aliases.items() if old in names},
+        exclude=tuple(exclusions.values()),
+    )
+    return sorted({rule.id for rule in rules_of(used)})

@@ -1,0 +1,84 @@
+"""The chart's values.schema.json. Its `config` comes from the same types as the daemon's checks."""
+
+from enum import Enum
+from typing import get_args
+
+from deviceplugin.config.json_schema import config_schema
+from deviceplugin.config.values import Duration, PciClass, PciId
+
+# Helm has read the YAML by now, so 0x1eb8 is 7864, 0302 is 194 and 1e30 is a float. Those must be quoted.
+_SAFE_NUMBERS = {PciId: {"minimum": 1001, "maximum": 4095}, PciClass: {"type": "string"}}
+_LABEL = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+
+
+def _scalar(kind):
+    choices = get_args(kind) or (list(kind) if issubclass(kind, Enum) else None)
+    if choices:
+        switch = "on" in choices
+        form = "|".join(map(str, (*choices, *(("yes", "no", "true", "false") if switch else ()))))
+        text = {"type": "string", "pattern": f"(?i)^({form})$"}
+        return text | {"type": ["string", "boolean"]} if switch else {"anyOf": [text, {"enum": list(choices)}]}
+    if kind is str:
+        return {"type": ["string", "integer", "boolean"]}
+    number = {"type": ["string", "number"], "minimum": 0} if issubclass(kind, Duration) else {}
+    text = {"type": ["string", "integer"], "pattern": rf"(?i)^\s*(?:{kind.FORM})\s*$"}
+    return text | number | _SAFE_NUMBERS.get(kind, {})
+
+
+def _closed(properties, **more):
+    return {"type": ["object", "null"], "properties": properties, "additionalProperties": False, **more}
+
+
+def _objects(*required):
+    return {"type": ["array", "null"], "items": {"type": "object", "required": list(required)}}
+
+
+def chart_schema():
+    switch = {"enum": [True, False, "true", "false"]}
+    path = {"type": "string", "pattern": r'^/[^"\\\n]*$'}
+    # A number with a fraction has lost its spelling: 1.10 would become 1.1.
+    strings = {"type": ["object", "null"], "additionalProperties": {"type": ["string", "integer", "boolean", "null"]}}
+    amount = {"type": ["integer", "string"], "minimum": 1, "pattern": "^[1-9][0-9]*%$"}
+    of_a_pod = {
+        "image": _closed(
+            {
+                "repository": {"type": "string", "minLength": 1},
+                "tag": {"type": ["string", "integer"], "maximum": 2**53},
+                "digest": {"type": "string", "pattern": "^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})?$"},
+                "pullPolicy": {"enum": ["Always", "IfNotPresent", "Never"]},
+                "pullSecrets": _objects("name"),
+            }
+        ),
+        "config": {"if": {"type": "string"}, "else": {"$ref": "#/$defs/config"}},
+        "privileged": switch,
+        **dict.fromkeys(("driverRoot", "kubeletRoot", "stateDir"), path),
+        "httpPort": {"type": ["integer", "string"], "minimum": 1, "maximum": 65535, "pattern": "^[1-9][0-9]{0,4}$"},
+        **dict.fromkeys(("nodeSelector", "labels", "annotations", "podLabels", "podAnnotations"), strings),
+        "affinity": _closed({key: {"type": "object"} for key in ("nodeAffinity", "podAffinity", "podAntiAffinity")}),
+        "tolerations": _objects(),
+        "resources": _closed({"requests": {}, "limits": {}, "claims": {}}),
+        "updateStrategy": _closed(
+            {
+                "type": {"enum": ["RollingUpdate", "OnDelete"]},
+                "rollingUpdate": _closed({"maxUnavailable": amount, "maxSurge": {"const": 0}}, type="object"),
+            }
+        ),
+        "priorityClassName": {"type": "string"},
+        "extraEnv": _objects("name"),
+        "extraVolumes": _objects("name"),
+        "extraVolumeMounts": _objects("name", "mountPath"),
+    }
+    groups = {"propertyNames": {"pattern": _LABEL}, "additionalProperties": _closed(of_a_pod, type="object")}
+    of_the_release = {
+        "namespace": {"type": "string", "pattern": _LABEL},
+        "nameOverride": {"type": "string", "pattern": f"^$|{_LABEL}"},
+        **dict.fromkeys(("createNamespace", "kubeApi", "admissionPolicy", "openshift", "monitoring"), switch),
+        **dict.fromkeys(("podMonitorLabels", "ruleLabels"), strings),
+        "nodeGroups": {"type": ["object", "null"], **groups},
+        **{key: {} for key in ("global", "enabled")},  # a parent chart's
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **_closed(of_the_release | of_a_pod, type="object"),
+        "$defs": {"config": config_schema(_scalar)},
+    }

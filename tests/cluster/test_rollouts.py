@@ -1,0 +1,85 @@
+"""The ways to install and upgrade. These follow test_real_cluster.py, whose simulated node they use."""
+
+import json
+import shutil
+import subprocess
+
+import yaml
+
+from tests.cluster import kube
+from tests.cluster.kube import NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, soon
+from tests.compat.conftest import RELEASES
+from tests.rig import GPU_A, GPU_B, H100, T4
+
+ON_THE_SIMULATOR = {
+    "extraEnv": [{"name": "DEVICEPLUGIN_ROOT", "value": "/sim"}],
+    "extraVolumes": [{"name": "sim", "hostPath": {"path": "/var/lib/gpu-simulator"}}],
+    "extraVolumeMounts": [{"name": "sim", "mountPath": "/sim", "readOnly": True}],
+}
+
+
+def helm(*arguments, values=None):
+    subprocess.run(["helm", "-n", "kube-system", *arguments], input=json.dumps(values), text=True, check=True)
+
+
+def rolled_out(namespace, name=PLUGIN):
+    kubectl("rollout", "status", "-n", namespace, f"ds/{name}", "--timeout=120s")
+
+
+def overlay(directory, base, **kustomization):
+    shutil.copytree("manifests", directory / "manifests")
+    (directory / "kustomization.yaml").write_text(json.dumps({"resources": [f"manifests/{base}"], **kustomization}))
+    return directory
+
+
+def remove_the_plugin():
+    kubectl("delete", "-n", NAMESPACE, f"ds/{PLUGIN}", "--cascade=foreground", "--ignore-not-found")
+    kinds = "clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding"
+    kubectl("delete", kinds, PLUGIN, "--ignore-not-found")
+
+
+def test_the_admission_policy_follows_a_kustomize_namespace_and_prefix(tmp_path):
+    remove_the_plugin()
+    kubectl("apply", "-k", overlay(tmp_path, "common", namespace="moved", namePrefix="our-"))
+    account = f"--as=system:serviceaccount:moved:our-{PLUGIN}"
+    event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "forged"}, "involvedObject": {"kind": "Node"}}
+    forge = ("create", "--dry-run=server", "-f", "-", account)
+    soon(lambda: "only its own events" in kube.attempt(*forge, stdin=json.dumps(event)).stderr)
+    kubectl("delete", "-k", tmp_path, "--wait=false")
+
+
+def test_the_released_chart_upgrades_and_splits_into_node_groups_under_a_running_pod(tmp_path):
+    subprocess.run(f"git archive {RELEASES['0.1.0']} manifests | tar -x -C {tmp_path}", shell=True, check=True)
+    helm("install", "first", tmp_path / "manifests/chart", "--set=namespace=gpus")
+    # That chart has no values for extra volumes.
+    patch = yaml.safe_load((tmp_path / "manifests/simulated/plugin.yaml").read_text())["spec"]
+    kubectl("patch", "-n", "gpus", f"ds/{PLUGIN}", "-p", json.dumps({"spec": patch}))
+    rolled_out("gpus")
+    expect(T4, 2, 2)
+    launcher = Launcher("upgraded", T4).running()
+    container = launcher.status()["containerStatuses"][0]["containerID"]
+    helm("upgrade", "first", "manifests/chart", "--set=namespace=gpus,podAnnotations.rolled=once")
+    rolled_out("gpus")
+
+    kubectl("label", "node", NODE, "kind=t4")
+    groups = {"t4": {"nodeSelector": {"kind": "t4"}, "config": {"aliases": {T4: "grouped"}}}}
+    groups["hgx"] = {"nodeSelector": {"kind": "hgx"}, "privileged": True}
+    values = {"namespace": "gpus", "nodeGroups": groups, **ON_THE_SIMULATOR}
+    helm("upgrade", "first", "manifests/chart", "-f", "-", values=values)
+    expect("nvidia.com/grouped", 1, 1)
+    assert {Launcher("new", "nvidia.com/grouped").running().device_ids(), launcher.device_ids()} == {GPU_A, GPU_B}
+    assert launcher.status()["containerStatuses"][0]["containerID"] == container
+    soon(lambda: [row["reach"] for row in json.loads(gpus("nodes", "-o", "json").stdout)["nodes"]], ["answered"])
+
+    second = {"namespace": "gpus", "createNamespace": False, "nameOverride": "second", "nodeSelector": {"kind": "b"}}
+    helm("install", "second", "manifests/chart", "-f", "-", values=second)
+    assert len(get("daemonsets", "-n", "gpus")["items"]) == 3
+    helm("uninstall", "second", "first")
+    soon(lambda: get("pods", "-n", "gpus")["items"], [])
+
+
+def test_the_simulated_overlay_takes_another_preset(tmp_path):
+    generator = {"name": "gpu-simulator", "namespace": NAMESPACE, "behavior": "merge", "literals": ["PRESET=hgx-h100"]}
+    kubectl("apply", "-k", overlay(tmp_path, "simulated", configMapGenerator=[generator]))
+    expect(H100, 8, 8)
+    assert len(Launcher("hgx", H100, 8).running().device_ids().split(",")) == 8

@@ -1,0 +1,52 @@
+"""Stands in for kubectl's `proxy` and `exec`. The cluster lab and the fleet benchmark use the real one.
+
+A pod's variables are in POD.json beside the kubeconfig. The flags of each call are added to `calls` there.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+async def proxy(socket, port):
+    async def copy(reader, writer):
+        with contextlib.suppress(OSError), contextlib.closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def relay(reader, writer):
+        upstream = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(copy(reader, upstream[1]), copy(upstream[0], writer))
+
+    server = await asyncio.start_unix_server(relay, socket)
+    print(f"Starting to serve on {socket}", flush=True)
+    await server.serve_forever()
+
+
+def main(arguments):
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    flags = dict(one[2:].split("=", 1) for one in own if one.startswith("--") and "=" in one)
+    kubeconfig = Path(flags.get("kubeconfig") or os.environ["KUBECONFIG"])
+    if not kubeconfig.exists():
+        sys.exit(f"error: stat {kubeconfig}: no such file or directory")
+    with kubeconfig.with_name("calls").open("a") as calls:
+        print(json.dumps(own), file=calls)
+    if "proxy" in own:
+        server = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
+        asyncio.run(proxy(flags["unix-socket"], int(server.rpartition(":")[2])))
+    pod = kubeconfig.with_name(own[own.index("-n") + 2] + ".json")
+    if not pod.exists():
+        sys.exit(f'Error from server (Forbidden): pods "{pod.stem}" is forbidden: cannot create resource "pods/exec"')
+    command = [sys.executable, "-m", *arguments[len(own) + 1 :]]
+    stdin = None if "-i" in own else subprocess.DEVNULL
+    if status := subprocess.call(command, env=json.loads(pod.read_text()), stdin=stdin):
+        print(f"command terminated with exit code {status}", file=sys.stderr)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

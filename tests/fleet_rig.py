@@ -1,0 +1,47 @@
+"""Several real daemons behind a fake API server."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from deviceplugin.sim import presets
+from tests.fake_cluster import FakeCluster
+from tests.rig import Rig
+
+
+class Fleet:
+    def __init__(self, directory):
+        self.directory, self.rigs = directory, {}
+        self.cluster = FakeCluster(directory / "kubeconfig")
+        kubectl = directory / "kubectl"
+        kubectl.write_text(f'#!/bin/sh\nexec {sys.executable} {Path("tests/fake_kubectl.py").absolute()} "$@"\n')
+        kubectl.chmod(0o755)
+        self.environment = os.environ | {"PATH": str(directory), "KUBECONFIG": str(directory / "kubeconfig")}
+
+    def add(self, name, preset=presets.mixed, config="", labels=None):
+        self.rigs[name] = rig = Rig(self.directory / name)
+        rig.kubelet.start()
+        preset(rig.node)
+        rig.environment["NODE_NAME"] = name
+        rig.start(config=config)
+        self.cluster.add_node(name, lambda route: rig.daemon.get(route), labels)  # noqa: PLW0108 - it may restart
+        (self.directory / f"plugin-{name}.json").write_text(json.dumps(rig.environment))
+        return rig
+
+    def run(self, *arguments, **how):
+        command = [sys.executable, "-m", "deviceplugin", "fleet", *arguments]
+        return subprocess.run(
+            command, env=self.environment, check=False, **(how or {"capture_output": True, "text": True})
+        )
+
+    def json(self, *arguments):
+        result = self.run(*arguments, "-o", "json")
+        assert result.stdout, result.stderr
+        return json.loads(result.stdout)
+
+    def close(self):
+        self.cluster.__exit__()
+        for rig in self.rigs.values():
+            rig.close()

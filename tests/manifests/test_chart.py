@@ -1,0 +1,143 @@
+"""The chart's values. Needs helm."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deviceplugin.config import load
+from tests.manifests.test_manifests import objects
+
+NAME = "kubevirt-gpu-plugin"
+
+
+def helm(values="", *flags):
+    command = ["helm", "template", "-n", "kube-system", "manifests/chart", "-f", "-", *flags]
+    return subprocess.run(command, input=values, capture_output=True, text=True, check=False)
+
+
+def rendered(values="", *flags):
+    result = helm(values, *flags)
+    assert result.returncode == 0, result.stderr
+    return objects(result.stdout)
+
+
+def pod(found, name=NAME):
+    return found["DaemonSet", name]["spec"]["template"]["spec"]
+
+
+def test_each_node_group_has_its_own_daemonset_and_configuration():
+    found = rendered("""
+        privileged: true
+        openshift: true
+        monitoring: true
+        nodeSelector: {gpu: true}
+        config: {repair: dry-run}
+        nodeGroups:
+          hgx: {nodeSelector: {kind: hgx}, privileged: false, config: "nvml: off"}
+          vgpu: {nodeSelector: {kind: l40s}, driverRoot: /run/nvidia/driver, image: {tag: "7"}}
+    """)
+    names = [f"{NAME}-hgx", f"{NAME}-vgpu"]
+    assert sorted(name for kind, name in found if kind == "DaemonSet") == names
+    hgx, vgpu = (pod(found, name) for name in names)
+    assert hgx["nodeSelector"] == {"gpu": "true", "kind": "hgx", "kubernetes.io/os": "linux"}
+    assert [one["containers"][0]["securityContext"].get("privileged") for one in (hgx, vgpu)] == [None, True]
+    assert [one["containers"][0]["image"] for one in (hgx, vgpu)] == [f"localhost/{NAME}:0.1.0", f"localhost/{NAME}:7"]
+    mounted = [volume["configMap"]["name"] for one in (hgx, vgpu) for volume in one["volumes"] if "configMap" in volume]
+    assert [found["ConfigMap", name]["data"]["config.yaml"] for name in mounted] == ["nvml: off", "repair: dry-run"]
+    assert found["PodMonitor", NAME]["spec"]["selector"]["matchExpressions"][0]["values"] == names
+    assert found["SecurityContextConstraints", NAME]["allowPrivilegedContainer"] is True
+
+
+def test_two_releases_share_no_object_and_no_pod():
+    everything = "{monitoring: true, openshift: true}"
+    first, second = rendered(everything), rendered(everything, "--set=nameOverride=vgpu,createNamespace=false")
+    assert not first.keys() & second.keys()
+    selector = first["DaemonSet", NAME]["spec"]["selector"]["matchLabels"]
+    assert not selector.items() <= second["DaemonSet", "vgpu"]["spec"]["template"]["metadata"]["labels"].items()
+    assert pod(second, "vgpu")["serviceAccountName"] == second["ClusterRoleBinding", "vgpu"]["subjects"][0]["name"]
+
+
+def test_the_usual_values():
+    digest = "sha256:" + "a" * 64
+    found = rendered(f"""
+        image: {{tag: 20261225, digest: "{digest}"}}
+        updateStrategy: {{rollingUpdate: {{maxUnavailable: 10%}}}}
+        affinity: {{nodeAffinity: {{preferredDuringSchedulingIgnoredDuringExecution: []}}}}
+        labels: {{team: 20261225}}
+        annotations: {{note: "a: b"}}
+        podLabels: {{scrape: true, app.kubernetes.io/name: other}}
+        podAnnotations: {{a: b}}
+        extraEnv: [{{name: A, value: 20261225}}, {{name: B, valueFrom: {{fieldRef: {{fieldPath: status.podIP}}}}}}]
+        extraVolumes: [{{name: ids, configMap: {{name: ids}}}}]
+        extraVolumeMounts: [{{name: ids, mountPath: /ids}}]
+        monitoring: true
+        podMonitorLabels: {{release: a}}
+        ruleLabels: {{release: b}}
+    """)
+    daemonset, (container,) = found["DaemonSet", NAME], pod(found)["containers"]
+    assert container["image"] == f"localhost/{NAME}:20261225@{digest}"
+    assert daemonset["spec"]["updateStrategy"] == {"rollingUpdate": {"maxUnavailable": "10%", "maxSurge": 0}}
+    assert (daemonset["metadata"]["labels"]["team"], daemonset["metadata"]["annotations"]) == (
+        "20261225",
+        {"note": "a: b"},
+    )
+    assert daemonset["spec"]["template"]["metadata"] == {
+        "labels": {"scrape": "true", "app.kubernetes.io/name": NAME},
+        "annotations": {"a": "b"},
+    }
+    assert container["env"][-2] == {"name": "A", "value": "20261225"} and "value" not in container["env"][-1]
+    assert container["volumeMounts"][-1]["name"] == pod(found)["volumes"][-1]["name"] == "ids"
+    assert "nodeAffinity" in pod(found)["affinity"]
+    assert [found[kind, NAME]["metadata"]["labels"]["release"] for kind in ("PodMonitor", "PrometheusRule")] == [
+        "a",
+        "b",
+    ]
+    on_delete = rendered("updateStrategy: {type: OnDelete}")
+    assert on_delete["DaemonSet", NAME]["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+@pytest.mark.parametrize(
+    "key", ["privileged", "kubeApi", "admissionPolicy", "openshift", "monitoring", "createNamespace"]
+)
+@pytest.mark.parametrize("word", ["true", "false"])
+def test_a_switch_means_the_same_as_a_string(key, word):
+    assert rendered("", "--set-string", f"{key}={word}") == rendered("", "--set", f"{key}={word}")
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ("privilged: true", "privilged"),
+        ("privileged: 'no'", "privileged"),
+        ("image: {tag: 1.10}", "tag"),
+        ("updateStrategy: {rollingUpdate: {maxSurge: 1}}", "maxSurge"),
+        ("nodeGroups: {a: {privilged: true}}", "privilged"),
+        ("nodeGroups: {a: {kubeApi: false}}", "kubeApi"),
+        ("nodeGroups: {a: {}, b: {privileged: true}}", "select the same nodes"),
+        ("nodeGroups: {a: {config: {repair: maybe}}}", "repair"),
+        ("config: {exlude: []}", "exlude"),
+        ("config: {timings: {interval: soon}}", "interval"),
+        ("config: {exclude: [{address: slot3}]}", "address"),
+        ("config: {exclude: [{pciId: 0x1eb8}]}", "pciId"),
+        ("config: {exclude: [{pciId: 1e30}]}", "pciId"),
+        ("config: {exclude: [{class: 0302}]}", "class"),
+        ("config: {pools: [{name: 'a b', match: {pciId: 2330}}]}", "name"),
+    ],
+)
+def test_a_slip_is_refused_at_install_time(values, named):
+    result = helm(values)
+    assert result.returncode and named in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        Path("manifests/examples/config.yaml").read_text(),
+        "{repair: on, nvml: 'OFF', exclude: {pciId: 2330, address: ['3B:00', '*', '0000:*', '3b:00.1']}}",
+    ],
+)
+def test_a_structured_configuration_means_what_its_text_does(text):
+    found = rendered(yaml.safe_dump({"config": yaml.safe_load(text)}))
+    assert load.parse(found["ConfigMap", NAME]["data"]["config.yaml"]) == load.parse(text)
