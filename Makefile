@@ -28,7 +28,8 @@ test-cluster: .venv/dev
 	hack/lab/cluster/run $(BIN)/pytest -p no:cacheprovider -v -x --timeout 400 tests/cluster
 
 test-kernel: bytecode
-	$(IN_GUEST) tests/kernel
+	$(IN_GUEST) tests/kernel --ignore tests/kernel/test_provisioning.py
+	$(IN_GUEST) tests/kernel/test_provisioning.py
 	BAD_FIRMWARE=1 $(IN_GUEST) tests/kernel/bad_firmware.py
 
 test-gpu: .venv/runtime

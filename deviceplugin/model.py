@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from deviceplugin.addresses import first_function
-from deviceplugin.reasons import CARD_IDLE, REASONS, Action, Nature, Severity, remedy_of
+from deviceplugin.reasons import CARD_IDLE, NOT_AS_DECLARED, REASONS, Action, Nature, Severity, remedy_of
 
 COMPANION_CLASSES = {"0403": "audio", "0c03": "usb", "0c80": "ucsi"}
 # The API server cuts a generated pod name to fit, and keeps only its random end.
@@ -161,7 +161,8 @@ class Inventory(Struct, frozen=True):
     @property
     def card_problems(self) -> list[Finding]:
         """The notices that someone should hear of."""
-        grave = (one for one in self.notices if one.severity is Severity.UNHEALTHY or one.reason == CARD_IDLE)
+        heard = (CARD_IDLE, NOT_AS_DECLARED)
+        grave = (one for one in self.notices if one.severity is Severity.UNHEALTHY or one.reason in heard)
         return [one for one in grave if one.subject not in self.planned and one.action is not Action.NONE]
 
 
@@ -172,3 +173,35 @@ class Coverage(Struct, frozen=True):
     state: Literal["working", "reduced", "idle", "off"]
     detail: str = ""
     code: str = ""  # for programs: the kind of trouble, where there are several
+
+
+class TypeFacts(Struct, frozen=True):
+    """Of one vGPU type on one model of card."""
+
+    id: str  # an mdev type's directory, or the number that a VF takes
+    most: int | None = None  # on one card
+    mig_profile: int | None = None
+
+
+class Stage(StrEnum):
+    """Where a card stands against its rule under `cards`."""
+
+    AS_DECLARED = "as-declared"
+    LEFT_ALONE = "left-alone"
+    DIFFERS = "differs"
+    WAITING = "waiting"
+    WORKING = "working"
+    REFUSED = "refused"
+    FAILED = "failed"
+
+
+class Progress(Struct, frozen=True):
+    """Of the provisioning of one card."""
+
+    stage: Stage
+    detail: str = ""
+    withholds: tuple[str, ...] = ()  # the cards whose free devices are withdrawn meanwhile
+
+    @property
+    def is_problem(self) -> bool:
+        return self.stage in (Stage.DIFFERS, Stage.REFUSED, Stage.FAILED)

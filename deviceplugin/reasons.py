@@ -250,6 +250,9 @@ HELD_DOWN = _add(
 CORDONED = _add(
     "cordoned", Nature.PRECAUTION, _BAD, "daemon", "An operator took it out of service", "`uncordon`",
     "Run deviceplugin uncordon when the work is done.")
+PROVISIONING = _add(
+    "provisioning", Nature.PRECAUTION, _BAD, "daemon", "Its card is being set up for something else",
+    "the end of that work", "Nothing, unless it waits for a VM that you can stop.")
 
 NO_GPU = _notice(
     "no-gpu", "The node has no NVIDIA GPU", "Check lspci -d 10de: on the node, and that the plugin sees /sys.")
@@ -270,13 +273,16 @@ TYPE_UNNAMED = _notice(
 CARD_IDLE = _notice(
     "card-idle", "A card that used to serve VMs serves nothing, as after a reboot",
     "Bind it, or create its vGPUs, again. If it is meant to be idle, run deviceplugin forget.")
+NOT_AS_DECLARED = _notice(
+    "not-as-declared", "A card is not as its rule under `cards` says, and nothing is changing that",
+    "Run deviceplugin plan. If provisioning has given up, mend the cause and run deviceplugin clear.")
 LABELS_UNKNOWN = _notice(
     "labels-unknown", "Its name or exclusion depends on node labels that have never been read",
     "Run the plugin with --kube-api, and check the source kubernetes-api in deviceplugin status.")
 EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
 
 _CALLS_FOR = {
-    Action.NONE: (GROUP_IN_USE, CORDONED, EXCLUDED, CARD_REPLACED),
+    Action.NONE: (GROUP_IN_USE, CORDONED, PROVISIONING, EXCLUDED, CARD_REPLACED),
     Action.BIND: (UNBOUND, GROUP_NOT_VIABLE, NO_DRIVER, HOST_DRIVER),
     Action.LOAD_MODULE: (NO_DEVICE_NODE, NO_IOMMU_BACKEND, NO_VFIO),
     Action.RESCAN: (GONE, CARD_MISSING),
@@ -291,7 +297,7 @@ _CALLS_FOR = {
         NO_IOMMU_GROUP, PCI_DOMAIN, DIRECT_MAPPING, NO_INTERRUPT_REMAPPING, ACS_OFF, BAR_UNASSIGNED, BAR_IN_USE),
     Action.ENABLE_VFS: (VFS_DISABLED,),
     Action.CREATE_VGPU: (NO_VGPU,),
-    Action.CONFIGURE: (TYPE_UNNAMED, LABELS_UNKNOWN, MIG_NO_INSTANCES, VF_TOKEN),
+    Action.CONFIGURE: (TYPE_UNNAMED, LABELS_UNKNOWN, NOT_AS_DECLARED, MIG_NO_INSTANCES, VF_TOKEN),
     Action.CLEAR: (HELD_DOWN, EARLIER_FAULT),
 }
 # fmt: on
@@ -307,4 +313,4 @@ def remedy_of(code: str, action: Action) -> str:
 def configurable(code: str) -> bool:
     """Xids have severities of their own, by number."""
     fixed = REASONS[code].nature in (Nature.STRUCTURAL, Nature.NOTICE)
-    return not fixed and code not in (CORDONED, XID_FATAL, XID_WARNING, NVLINK_FATAL)
+    return not fixed and code not in (CORDONED, PROVISIONING, XID_FATAL, XID_WARNING, NVLINK_FATAL)

@@ -1,6 +1,5 @@
 import fcntl
 import os
-import threading
 
 import pytest
 
@@ -8,7 +7,7 @@ from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import Part
 from deviceplugin.sim.presets import card
 from deviceplugin.sim.tree import write
-from deviceplugin.sim.writes import act_on_writes
+from deviceplugin.sim.writes import acting
 from tests.rig import A5000, AUDIO, GPU_A, GPU_B, T4, eventually
 
 REPAIR = "repair: on\ntimings: {repairBackoff: 100ms, kubeletWarmUp: 0}"
@@ -18,17 +17,8 @@ REPAIR = "repair: on\ntimings: {repairBackoff: 100ms, kubeletWarmUp: 0}"
 def live(rig):
     """A node whose sysfs acts on writes."""
     rig.node.plug(card(GPU_A), card(GPU_B))
-    done = threading.Event()
-
-    def kernel():
-        while not done.wait(0.02):
-            act_on_writes(rig.node)
-
-    thread = threading.Thread(target=kernel)
-    thread.start()
-    yield rig
-    done.set()
-    thread.join()
+    with acting(rig.node):
+        yield rig
 
 
 def returns_without_driver(rig, gpu=GPU_A):
@@ -158,3 +148,19 @@ def test_it_stops_saying_stuck_when_the_helper_ends_though_no_repair_is_left_to_
         live.node.bind(GPU_A, "vfio-pci")
         live.expect(T4, 2, 2)
     eventually(lambda: live.source("repair").state, "working")
+
+
+@pytest.mark.parametrize("fault", ["reset-failed", "wake-failed", "aer-failed"])
+def test_a_free_gpu_with_a_failed_reset_wake_or_recovery_is_replugged(live, fault):
+    daemon = live.start(config=REPAIR)
+    live.kubelet.admit("vm", {T4: [GPU_A]})
+    faults.log_fault(live.node, fault, GPU_A)
+    eventually(lambda: daemon.logs(f"not repairing: a pod may hold {GPU_A}"))
+    faults.set_open(live.node, GPU_A, True, pid=77)
+    live.kubelet.finish("vm")
+    eventually(lambda: daemon.logs("not repairing: waiting for process 77"))
+    assert not daemon.logs("repair: write")
+    faults.set_open(live.node, GPU_A, False, pid=77)
+    eventually(lambda: daemon.logs("repair succeeded"))
+    live.expect(T4, 2, 2)
+    assert daemon.metrics()['deviceplugin_steps_total{outcome="done",step="remove",writer="repair"}'] == 1

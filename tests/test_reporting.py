@@ -104,7 +104,7 @@ def test_metrics_follow_a_device_and_go_with_it(mixed):
 
 
 def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
-    daemon = mixed.start()
+    daemon = mixed.start(config="cards: {match: {address: '18:00'}, use: passthrough}")
     mixed.node.plug(presets.card("0000:20:00.0", driver=None))
     mixed.kubelet.admit('virt-launcher-"\n\\-12345', {T4: 1})
     faults.raise_xid(mixed.node, HOST_A, 119)

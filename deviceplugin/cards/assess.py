@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from deviceplugin import reasons
 from deviceplugin.cards.record import Card, CardUse, Holders
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, occupancy
 from deviceplugin.health.assessor import Findings, cordon_faults
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Device, Finding
+from deviceplugin.model import Device, Finding, Progress
 from deviceplugin.state.format import Fault, KnownCard
 
 
@@ -28,15 +29,18 @@ class Case(NamedTuple):
     concerns: tuple[Finding, ...] = ()
     cordons: Mapping[str, str] = {}
     excluded: bool = False
+    progress: Progress | None = None
+    withheld: str | None = None
 
 
 def assess(address: str, case: Case) -> Card:
-    findings = Findings(case.seen, [*case.remembered, *cordon_faults(case.cordons)], case.config)
+    withheld = [Fault(address, reasons.PROVISIONING, case.withheld)] if case.withheld else []
+    findings = Findings(case.seen, [*case.remembered, *cordon_faults(case.cordons), *withheld], case.config)
     found = {key: findings.of_gpu(key) for key, function in case.seen.functions.items() if function.is_card}
     for device in case.devices.values():
         found[device.id] = findings.of_present(device) + findings.configured(_in_use(device, case))
     by_subject = {subject: tuple(listed) for subject, listed in found.items() if listed}
-    facts = case.holders, case.known, case.concerns, case.cordons, case.excluded
+    facts = case.holders, case.known, case.concerns, case.cordons, case.excluded, case.progress, bool(case.withheld)
     return Card(address, _use(address, case), case.seen, case.devices, by_subject, *facts)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 
 from msgspec.structs import replace
 
+from deviceplugin import reasons
 from deviceplugin.cards import holding
 from deviceplugin.cards.assess import Case, assess, open_by
 from deviceplugin.cards.history import History
@@ -18,6 +19,7 @@ from deviceplugin.cards.observations import (
     Labelled,
     Observation,
     Polled,
+    Provisioned,
     Reported,
     Scanned,
 )
@@ -35,7 +37,7 @@ from deviceplugin.health.nvml_verdicts import NvmlVerdicts
 from deviceplugin.health.triage import Triage
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
-from deviceplugin.model import Device
+from deviceplugin.model import Device, Progress, Stage, finding
 from deviceplugin.state.format import Boot, Fault, KnownCard, State
 
 _NOT_THERE = Sighting()
@@ -61,6 +63,7 @@ class Node:
         self.pools = Pools(config, name, state.node_labels)
         self.snapshot = Snapshot()
         self.holders = Holders()
+        self.progress: Mapping[str, Progress] = {}
         self.ledger = Ledger(state.boot, clock)
         self.triage = Triage(self.ledger)
         self.history = History(state)
@@ -87,6 +90,17 @@ class Node:
     def unsettled(self) -> set[str]:
         """What to read again soon, because only time will tell."""
         return {address for address, one in self._sightings.items() if one.in_doubt}.union(self._released_at)
+
+    @property
+    def sightings(self) -> Mapping[str, Sighting]:
+        return self._sightings
+
+    def read_since(self, card: str, moment: float) -> bool:
+        return self._read_at.get(card, moment) >= moment
+
+    def cordons_of(self, card: str) -> Mapping[str, str]:
+        """The reasons, by the card's or a device's ID."""
+        return {**self._sightings.get(card, _NOT_THERE).cordons, **self._cordons_by_card().get(card, {})}
 
     def gpus_for_nvml(self) -> tuple[str, ...]:
         return tuple(sorted(gpu for one in self._sightings.values() for gpu in one.for_nvml))
@@ -125,6 +139,8 @@ class Node:
                 case Labelled(labels) if labels != self.state.node_labels:
                     self.state.node_labels = dict(labels)
                     touched |= self._select_anew()
+                case Provisioned(progress):
+                    self.progress = progress
                 case Cordoned(subject, None):
                     self.state.cordons.pop(subject, None)
                 case Cordoned(subject, cordon) if cordon:
@@ -152,6 +168,7 @@ class Node:
             memory = remembered.get(address, []), own, busy_groups, just_released
             case = Case(sighting.seen, sighting.devices, idle, self.config, *memory)
             case = self._with_past(case, address, sighting, cordons.get(address, {}))
+            case = self._with_progress(case, address) if self.progress else case
             earlier = self._assessed.get(address)
             if earlier and earlier[0] == case:
                 assessed[address] = earlier
@@ -209,6 +226,15 @@ class Node:
         serves = sighting.unread or any(not device.is_companion for device in sighting.devices.values())
         concerns = tuple(self._register.concerns(address, serves, self.config.timings.warning_lasts))
         return case._replace(known=card, cordons=cordons, concerns=concerns)
+
+    def _with_progress(self, case: Case, address: str) -> Case:
+        own, concerns = self.progress.get(address), case.concerns
+        if own and own.is_problem:
+            concerns += (finding(reasons.NOT_AS_DECLARED, address, f"{address} is not as declared: {own.detail}"),)
+        elif own and own.stage is Stage.AS_DECLARED:  # it may be meant to serve no VM
+            concerns = tuple(one for one in concerns if one.reason != reasons.CARD_IDLE)
+        work = (f"{key} is being provisioned" for key, one in self.progress.items() if address in one.withholds)
+        return case._replace(concerns=concerns, progress=own, withheld=next(work, None))
 
     def _is_excluded(self, card: KnownCard) -> bool:
         return bool(self.config.exclude) and self.pools.excludes(as_device(card))

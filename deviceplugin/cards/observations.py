@@ -8,6 +8,7 @@ from deviceplugin.config.schema import Config
 from deviceplugin.health.incidents import Incident
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.model import Progress
 from deviceplugin.state.format import Cordon
 
 
@@ -51,6 +52,12 @@ class Labelled(NamedTuple):
     labels: Mapping[str, str]
 
 
+class Provisioned(NamedTuple):
+    """Where each card that has a rule stands."""
+
+    progress: Mapping[str, Progress]
+
+
 class Cordoned(NamedTuple):
     """By the operator. None lifts the cordon."""
 
@@ -70,4 +77,4 @@ class Forgotten(NamedTuple):
     card: str
 
 
-Observation = Scanned | Reported | Polled | Held | Configured | Labelled | Cordoned | Cleared | Forgotten
+Observation = Scanned | Reported | Polled | Held | Configured | Labelled | Provisioned | Cordoned | Cleared | Forgotten

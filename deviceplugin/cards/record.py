@@ -6,7 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
-from deviceplugin.model import Device, Finding, Holder
+from deviceplugin.model import Device, Finding, Holder, Progress, Stage
 from deviceplugin.state.format import KnownCard
 
 
@@ -45,6 +45,16 @@ class Card(Struct, frozen=True):
     concerns: tuple[Finding, ...] = ()  # about the card itself: that it is missing, swapped or idle
     cordons: Mapping[str, str] = {}  # the reasons, by the card's or a device's ID
     excluded: bool = False
+    progress: Progress | None = None  # if it has a rule under `cards`
+    withheld: bool = False  # while it, or a card of its IOMMU group, is provisioned
+
+    @property
+    def is_planned_work(self) -> bool:
+        return self.withheld or self.address in self.cordons
+
+    @property
+    def is_as_declared(self) -> bool:
+        return self.progress is not None and self.progress.stage is Stage.AS_DECLARED
 
     def working(self) -> Iterator[Device]:
         """The devices that a VM has, or could have, the use of."""
@@ -69,6 +79,8 @@ class Card(Struct, frozen=True):
 
     def has_moved_on_from(self, lost: Device) -> bool:
         """Whether it now works at something other than what this lost device was part of."""
+        if self.is_as_declared:
+            return True
         if self.use is CardUse.HOST:
             return self.was_moved_to_host
         uses = {(one.kind, one.vgpu_type) for one in self.devices.values() if not one.is_companion}

@@ -14,6 +14,7 @@ _COMMANDS = {
     "status": "status",
     "doctor": "doctor",
     "kubevirt-config": "kubevirt_config",
+    "plan": "plan",
     "fleet": "fleet",
     "cordon": "control",
     "uncordon": "control",

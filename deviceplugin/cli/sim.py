@@ -65,7 +65,7 @@ def create(root: Path, preset: str, iommufd: bool, real_nodes: bool, reuse: bool
 def kubelet() -> None:
     """Run a fake kubelet and show its table, live.
 
-    While it runs, writes to the fake sysfs's remove, rescan and bind files take effect.
+    While it runs, writes to the fake sysfs take effect.
     """
     from deviceplugin.sim.kubelet import FakeKubelet
 
@@ -79,6 +79,15 @@ def kubelet() -> None:
                     click.clear()
                 click.echo("\n".join(table) + "\n")
             time.sleep(_REFRESH)
+
+
+@sim.command()
+def kernel() -> None:
+    """Make writes to the fake sysfs take effect, with no fake kubelet."""
+    node = _node()
+    while True:
+        act_on_writes(node)
+        time.sleep(_REFRESH)
 
 
 @sim.command()

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import click
+from msgspec.structs import astuple
 
 from deviceplugin.cli.output import wrapped
 from deviceplugin.host.nvml.messages import PAUSED
-from deviceplugin.model import Kind
+from deviceplugin.model import Kind, Stage
 from deviceplugin.reasons import CORDONED
 from deviceplugin.report.status import CordonStatus, DeviceStatus, FindingStatus, HolderStatus, Status
 from deviceplugin.text import printable
@@ -45,6 +46,11 @@ def render(status: Status, everything: bool) -> Iterator[str]:
     if status.cordons:
         yield "\n" + click.style("Cordons", bold=True)
         yield from (wrapped(f"{c.id} {_origin(c)}: {c.reason}", "  ", "    ") for c in status.cordons)
+    if ruled := [(card.address, card.provisioning) for card in status.cards if card.provisioning]:
+        yield "\n" + click.style("Provisioning", bold=True)
+        for address, (stage, detail, _) in ((address, astuple(progress)) for address, progress in ruled):
+            said = f"waiting for {detail}" if stage is Stage.WAITING else f"{stage}: {detail}".rstrip(": ")
+            yield wrapped(said, f"  {printable(address)}  ", "    ")
     if warnings := (*status.config_warnings, *status.name_warnings):
         yield "\n" + click.style("Configuration", bold=True)
         yield from (wrapped(warning, "  ", "    ") for warning in warnings)

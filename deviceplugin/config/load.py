@@ -6,6 +6,7 @@ from deviceplugin import reasons
 from deviceplugin.config import yaml_text
 from deviceplugin.config.convert import convert
 from deviceplugin.config.schema import CONFIGURABLE_REASONS, MAX_REASON, Config, ConfigError
+from deviceplugin.config.values import Count
 from deviceplugin.files import read_regular
 from deviceplugin.text import cause, nearest
 
@@ -27,6 +28,7 @@ def parse(text: str) -> Config:
     config: Config = convert(documents[0], Config) if documents else Config()
     _check_reasons(config)
     _check_pools(config)
+    _check_cards(config)
     for index, rule in enumerate(config.cordon):
         if not rule.reason.strip() or len(rule.reason) > MAX_REASON:
             raise ConfigError(f"cordon[{index}].reason: it must have 1 to {MAX_REASON} characters")
@@ -49,3 +51,16 @@ def _check_pools(config: Config) -> None:
         vgpus = bool(pool.match.vgpu_type)
         if takes_vgpus.setdefault(pool.name, vgpus) != vgpus:
             raise ConfigError(f"pools[{index}].name: {pool.name} cannot hold both vGPUs and passthrough devices")
+
+
+def _check_cards(config: Config) -> None:
+    for index, rule in enumerate(config.cards):
+        names = [" ".join(name.lower().replace("_", " ").split()) for name in rule.vgpus]
+        for key, is_wrong, why in (
+            ("", (rule.use == "vgpu") != bool(rule.vgpus), "give either vgpus, or use: passthrough or host"),
+            (".match.vgpuType", rule.match.vgpu_type, "a rule selects cards, not vGPUs"),
+            (".vgpus", len(set(names)) < len(names) or "" in names, "a type is empty, or is given twice"),
+            (".vgpus", list(rule.vgpus.values()).count(Count(0)) > 1, "only one type can be max"),
+        ):
+            if is_wrong:
+                raise ConfigError(f"cards[{index}]{key}: {why}")

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from deviceplugin import reasons
 from deviceplugin.config.values import (
     AddressPattern,
+    Count,
     Duration,
     Glob,
     PciClass,
@@ -54,6 +55,14 @@ class Pool(_Section, frozen=True):
     match: Selector
 
 
+class CardRule(_Section, frozen=True):
+    """What a card should be set up for. The first rule that matches takes the card."""
+
+    match: Selector
+    use: Literal["vgpu", "passthrough", "host"] = "vgpu"
+    vgpus: Annotated[dict[str, Count], "A type's name or ID, to a count for each card."] = {}
+
+
 class Severities(_Section, frozen=True):
     """What a reason or an Xid does to a device."""
 
@@ -99,7 +108,9 @@ class Config(_Section, frozen=True):
     vgpu_placement: Literal["pack", "spread"] = "pack"
     vgpu_type_names: Annotated[dict[PciId, dict[int, str]], "Names of SR-IOV vGPU types, by PCI ID and type ID."] = {}
     cordon: tuple[CordonRule, ...] = ()
+    provision: RepairMode = "off"
+    cards: tuple[CardRule, ...] = ()
 
     @property
     def selectors(self) -> list[Selector]:
-        return [*self.exclude, *self.cordon, *(pool.match for pool in self.pools)]
+        return [*self.exclude, *self.cordon, *(p.match for p in self.pools), *(c.match for c in self.cards)]

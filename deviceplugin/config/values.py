@@ -141,8 +141,24 @@ class ResourceName(str):
         return cls(f"{domain}/{name}")
 
 
+class Count(int):
+    """How many vGPUs. `max`, as many as fit, is 0."""
+
+    SCHEMA: ClassVar[dict[str, Any]] = {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "max"}]}
+    FORM: ClassVar[str] = "max|[1-9][0-9]{0,2}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        word = text.strip().lower()
+        if not re.fullmatch(cls.FORM, word):
+            raise ValueError(f"{text!r} is neither a count from 1 to 999 nor max")
+        return cls(0 if word == "max" else word)
+
+
 def plain(value: object) -> str | float:
     """One of the values above, as JSON can hold it."""
+    if isinstance(value, Count):
+        return int(value) or "max"
     return float(value) if isinstance(value, float) else str(value)
 
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from deviceplugin import logs
 from deviceplugin.allocation.allocator import Allocator
@@ -15,6 +16,7 @@ from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.daemon import commands
+from deviceplugin.daemon.executor import Executor
 from deviceplugin.daemon.holders_service import HoldersService
 from deviceplugin.daemon.nvml_service import NvmlService
 from deviceplugin.daemon.repair_service import RepairService
@@ -29,12 +31,16 @@ from deviceplugin.kubelet.endpoints import Endpoints
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.model import Coverage, Device, Inventory
 from deviceplugin.report.admin import AdminServer, Reply, Request
+from deviceplugin.report.announcements import Event
 from deviceplugin.report.changes import CoverageLog, Transition, log_changes
 from deviceplugin.report.chronicle import Chronicle
 from deviceplugin.report.status import Status, describe
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.state.store import Store, make_directory
 from deviceplugin.tasks import Supervisor
+
+if TYPE_CHECKING:
+    from deviceplugin.daemon.provision_service import ProvisionService
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +79,9 @@ class Daemon:
             watch.file_events.watch(settings.config_file.parent, self._on_config_dir, writes=True)
         self._observed: list[Observation] = []
         self._nvml = NvmlService(settings, engine, self._on_reading, watch.incidents.from_nvml, tasks)
-        self._repair = RepairService(settings, engine, telemetry, watch.wakeup.scan_everything)
+        self._executor = Executor(settings, engine.node, telemetry, self._tell)
+        self._repair = RepairService(settings, engine, telemetry, watch.wakeup.scan_everything, self._executor)
+        self._provisioning: ProvisionService | None = None  # a node with no rule imports none of it
         self._holders = HoldersService(settings, engine, self._news.set)
         allocator = Allocator(engine, paths, self._publish, self._news.set, watch.wakeup.scan)
         self.endpoints = Endpoints(settings.plugin_dir, allocator, telemetry, tasks)
@@ -112,6 +120,7 @@ class Daemon:
             Coverage("log", "reduced" if dropped else "working", dropped),
         ]
         services = [part.coverage for part in (self._holders, self._repair, self._config)]
+        services += [self._provisioning.coverage] if self._provisioning else []
         return [*self._watch.coverage(), *services, *self._nvml.coverage(), *own, cluster]
 
     def status(self) -> Status:
@@ -178,6 +187,7 @@ class Daemon:
 
     def _publish(self, *observations: Observation) -> None:
         self.engine.advance(*observations)
+        self._provision()
         inventory = self.engine.evaluate()
         if inventory is not self._published:
             earlier, self._published = self._published or Inventory(), inventory
@@ -186,8 +196,28 @@ class Daemon:
             for subscriber in self._subscribers:
                 subscriber(inventory, transitions)
 
+    def _provision(self) -> None:
+        if self._provisioning is None and (self.engine.config.cards or self.engine.state.boot.work):
+            from deviceplugin.daemon import provision_service
+
+            nvml = self._nvml
+            hooks = provision_service.Hooks(self._watch.wakeup, nvml.quiet, self._news.set, self._save, nvml.kept_away)
+            self._provisioning = provision_service.ProvisionService(self._settings, self.engine, self._executor, hooks)
+        if self._provisioning:
+            self._provisioning.consider()
+
+    async def _save(self) -> str | None:
+        await self._store.save()
+        return self._store.problem
+
+    def _tell(self, event: Event) -> None:
+        if self._cluster:
+            self._cluster.tell(event)
+
     def _plan_next_look(self) -> None:
-        wait = _LOOK_AGAIN if self.engine.unsettled or self._config.settling else self._repair.due_in
+        settling = _LOOK_AGAIN if self.engine.unsettled or self._config.settling else None
+        waits = settling, self._repair.due_in, self._provisioning.due_in if self._provisioning else None
+        wait = min((one for one in waits if one is not None), default=None)
         loop = asyncio.get_running_loop()
         if wait is not None and not (self._look_again and self._look_again.when() <= loop.time() + wait):
             if self._look_again:

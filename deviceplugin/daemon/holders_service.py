@@ -42,7 +42,9 @@ class HoldersService:
         self.ask_if_needed()
 
     def ask_if_needed(self) -> None:
-        if self._node.holders.by_device or self._claims.checkpoint_problem:
+        # Provisioning can also wait for a pod that has another plugin's device.
+        is_awaited = any(progress.withholds for progress in self._node.progress.values())
+        if self._node.holders.by_device or self._claims.checkpoint_problem or is_awaited:
             self._needed.set()
 
     async def run(self) -> None:

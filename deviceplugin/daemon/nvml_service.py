@@ -1,7 +1,8 @@
 """Starts and stops the users of NVML as GPUs, configuration and the kernel log come and go."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine
 
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.listener import Listener
@@ -62,6 +63,7 @@ class NvmlService:
         self._log_readable = False
         self.quiet = Quiet(settings.driver_root)
         self._why_wait: str | None = None
+        self._kept_away: str | None = None
 
     def follow(self, log_readable: bool) -> None:
         self.adjust(log_readable)
@@ -71,7 +73,7 @@ class NvmlService:
         self._log_readable = log_readable
         gpus = () if self._why_off() else node.gpus_for_nvml()
         self.quiet.see(node.snapshot)
-        self._why_wait = self.quiet.why_wait(timings.driver_quiet) if gpus else None
+        self._why_wait = (self._kept_away or self.quiet.why_wait(timings.driver_quiet)) if gpus else None
         gpus = () if self._why_wait else gpus
         use = NvmlUse(gpus, settings.paths.root, settings.driver_root, timings.nvml_poll, timings.nvml_deadline)
         self._polling.switch_to(use)
@@ -87,6 +89,16 @@ class NvmlService:
                 return True
             await asyncio.sleep(0.02)
         return False
+
+    @contextlib.asynccontextmanager
+    async def kept_away(self) -> AsyncIterator[bool]:
+        """Gives whether the helpers have ended."""
+        self._kept_away = "NVML is left alone while a card is provisioned"
+        try:
+            self.adjust(self._log_readable)
+            yield await self.released()
+        finally:
+            self._kept_away = None
 
     def kill_helpers(self) -> None:
         self.poller.slot.kill()

@@ -1,16 +1,13 @@
 """Carries out repairs: one GPU at a time, in a helper process, three tries each."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from deviceplugin.addresses import first_function
 from deviceplugin.config.settings import Settings
-from deviceplugin.health.repair_plans import Forbidden, plan_for, remember_offered
-from deviceplugin.host.child import ChildError, ChildSlot
+from deviceplugin.daemon.executor import Executor
+from deviceplugin.health.repair_plans import Forbidden, is_broken, plan_for, remember_offered
 from deviceplugin.host.rebind import Plan
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
@@ -24,18 +21,25 @@ _TRIES = 3
 _BACKOFF_GROWTH = 3
 # Lets udev, or an operator who is binding by hand, go first.
 _HEAD_START = 1.0
+_LOOK_AGAIN = 2.0
 
 
 class RepairService:
     """Owns the saved record of what was offered, and of the tries at repairing it."""
 
-    def __init__(self, settings: Settings, engine: Engine, telemetry: Telemetry, on_done: Callable[[], None]) -> None:
-        self._root = settings.paths.root
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        telemetry: Telemetry,
+        on_done: Callable[[], None],
+        executor: Executor | None = None,
+    ) -> None:
         self._node = engine.node
         self._telemetry = telemetry
         self._on_done = on_done
-        self.slot = ChildSlot("deviceplugin.host.rebind", settings.state_dir / "repair.lock")
-        self._task: asyncio.Task[None] | None = None
+        self._executor = executor or Executor(settings, engine.node, telemetry)
+        self.slot = self._executor.slot
         self._said: dict[str, str] = {}
         self._needed_since: dict[str, float] = {}
         self._blocked = False
@@ -50,7 +54,7 @@ class RepairService:
 
     @property
     def _running(self) -> bool:
-        return self._task is not None and not self._task.done()
+        return self._executor.in_turn
 
     def follow(self) -> None:
         self.consider()
@@ -70,9 +74,13 @@ class RepairService:
         node = self._node
         function = node.snapshot.functions.get(gpu)
         try:
-            plan = plan_for(gpu, node.state.boot, node.snapshot, node.holders.may_hold)
+            plan = plan_for(
+                gpu, node.state.boot, node.snapshot, node.holders.may_hold, is_broken(gpu, node.state.boot, node.config)
+            )
             if plan and (gpu in node.state.cordons or ((card := node.assess().get(gpu)) and gpu in card.cordons)):
                 raise Forbidden("it is cordoned")
+            if plan and any(gpu in progress.withholds for progress in node.progress.values()):
+                raise Forbidden("it is being provisioned")
             if plan and function and node.excludes(function):
                 raise Forbidden("it is excluded")
         except Forbidden as why:
@@ -95,39 +103,33 @@ class RepairService:
             self._say(plan.gpu, f"gave up repairing after {_TRIES} tries; deviceplugin clear allows more")
         elif wait > 0:
             self.due_in = min(wait, self.due_in or wait)
-        elif not self.slot.busy:
-            self._task = asyncio.create_task(self._try(plan, tries))
+        elif self._executor.free:
+            self._executor.start(self._try(plan, tries))
+        else:
+            self._blocked = not self.slot.busy
 
     async def _try(self, plan: Plan, tries: RepairTries) -> None:
-        timings, about = self._node.config.timings, fields(device=plan.gpu, attempt=tries.count + 1)
-        self._blocked = self.slot.locked_elsewhere()
-        if self._blocked:
-            return
+        if user := (await self._executor.read(plan.gpu, plan.steps)).in_use_by:
+            self._say(plan.gpu, f"not repairing: waiting for {user}")
+            tries.next_at = time.monotonic() + _LOOK_AGAIN
+        elif self._plan(plan.gpu) == plan:  # the look took a moment
+            await self._repair(plan, tries)
+        self._needed_since.pop(plan.gpu, None)  # so that a scan comes before any next try
+        self._on_done()
+
+    async def _repair(self, plan: Plan, tries: RepairTries) -> None:
+        about = fields(device=plan.gpu, attempt=tries.count + 1)
         tries.count += 1
         tries.removed |= bool(plan.remove)
         _log.warning("repairing: %s", plan.describe(), extra=about)
-        failure = None
-        try:
-            arguments = [str(self._root), msgspec.json.encode(plan).decode()]
-            async for line in self.slot.lines(arguments, timings.repair_deadline):
-                step = line.decode(errors="replace").strip()
-                if step.startswith("failed: "):
-                    failure = step.removeprefix("failed: ")
-                else:
-                    _log.info("repair: %s", step, extra=about)
-        except ChildError as error:
-            failure = f"the helper {error}"
-        if failure:
+        outcome = await self._executor.take("repair", plan.gpu, plan.steps)
+        if failure := outcome.failure or (outcome.in_use_by and f"it must wait for {outcome.in_use_by}"):
             _log.error("repair failed: %s", failure, extra=about)
         else:
             _log.info("repair succeeded", extra=about)
-        self._node.history.note(
-            plan.gpu, "repair", f"{plan.describe()}: {f'failed: {failure}' if failure else 'succeeded'}"
-        )
         self._telemetry.repaired("failed" if failure else "succeeded")
-        tries.next_at = time.monotonic() + timings.repair_backoff * _BACKOFF_GROWTH ** (tries.count - 1)
-        self._needed_since.pop(plan.gpu, None)  # so that a scan comes before any next try
-        self._on_done()
+        backoff = self._node.config.timings.repair_backoff * _BACKOFF_GROWTH ** (tries.count - 1)
+        tries.next_at = time.monotonic() + backoff
 
     def _say(self, gpu: str, message: str) -> bool:
         news = self._said.get(gpu) != message

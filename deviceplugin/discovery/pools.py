@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
 
-from deviceplugin.config.schema import Config, CordonRule, Pool, Selector
+from deviceplugin.config.schema import CardRule, Config, CordonRule, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName
 from deviceplugin.model import Device
 
@@ -33,6 +33,7 @@ class Pools:
         self._exclusions = list(filter(self.may_fit_node, config.exclude))
         self._pools = [pool for pool in config.pools if self.may_fit_node(pool.match)]
         self._cordons = list(filter(self.may_fit_node, config.cordon))
+        self._cards = [rule for rule in config.cards if self.may_fit_node(rule.match)]
         self._names = {*(pool.name for pool in config.pools), *config.aliases.values()}
         self._candidates = functools.lru_cache(maxsize=1024)(self._narrow)
 
@@ -77,13 +78,21 @@ class Pools:
                 return rule.reason.strip() + (" (until the node's labels are known)" if self._is_guess(rule) else "")
         return None
 
+    def rule_of(self, card: Device) -> CardRule | None:
+        """What the card should be set up for."""
+        for rule in self._candidates(_model(card))[3] if self._cards else ():
+            match = rule.match
+            if _any_fits(match.address, [card.id]) and (_pool_takes_kind(match, card) or names_exactly(match, card.id)):
+                return None if self._is_guess(match) else rule
+        return None
+
     def _is_guess(self, selector: Selector) -> bool:
         return self._labels is None and bool(selector.node_labels)
 
     def names(self) -> set[str]:
         return set(self._names)
 
-    def _narrow(self, model: _Model) -> tuple[list[Selector], list[Pool], list[CordonRule]]:
+    def _narrow(self, model: _Model) -> tuple[list[Selector], list[Pool], list[CordonRule], list[CardRule]]:
         """Those that fit in everything but the slot and function, which is all that is left to ask of a device."""
         types = [Glob.parse(name) for name in model.types if name and name.strip()]
 
@@ -96,7 +105,13 @@ class Pools:
             )
 
         pools = [pool for pool in self._pools if fits(pool.match)]
-        return list(filter(fits, self._exclusions)), pools, list(filter(fits, self._cordons))
+        cards = [rule for rule in self._cards if fits(rule.match)]
+        return list(filter(fits, self._exclusions)), pools, list(filter(fits, self._cordons)), cards
+
+
+def names_exactly(selector: Selector, card: str) -> bool:
+    """By its own address, and not by a pattern."""
+    return any(pattern in (card, f"{card[:-1]}*") for pattern in selector.address)
 
 
 def _addresses(device: Device) -> list[str]:

@@ -39,6 +39,7 @@ _HARMLESS = {
     reasons.BAR_IN_USE: "grep -A1 {id} /proc/iomem",
     reasons.INIT_FAILED: "dmesg | grep NVRM",
 }
+_SETS_UP = (Action.BIND, Action.ENABLE_VFS, Action.CREATE_VGPU)
 _CLASSES = {"01": "a disk", "02": "a NIC", "03": "another GPU"}
 
 
@@ -54,7 +55,9 @@ class Advice(NamedTuple):
 def advise(found: FindingStatus, case: Situation) -> Advice:
     """Advice with no words of its own gets the reason's remedy."""
     subject = shlex.quote(found.subject)
-    if found.reason in _HARMLESS:
+    if found.reason == reasons.NOT_AS_DECLARED or (case.card.provisioning and found.action in _SETS_UP):
+        advice = Advice("deviceplugin plan", where="pod")  # any other way could go against the card's rule
+    elif found.reason in _HARMLESS:
         advice = Advice(_HARMLESS[found.reason].format(id=subject))
     elif rule := _BY_REASON.get(found.reason) or _BY_ACTION.get(found.action):
         advice = rule(found, case)

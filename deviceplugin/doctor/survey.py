@@ -4,19 +4,27 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from deviceplugin.cards.observations import Provisioned
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.host import pci_ids
 from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.messages import LEFT_ALONE, Reading
+from deviceplugin.host.nvml.operator import still_setting_up
 from deviceplugin.host.nvml.poller import NvmlUse
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.host.writer.client import give, writer_slot
+from deviceplugin.host.writer.steps import Surveyed
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.model import Coverage
+from deviceplugin.provision.judge import Judge
+from deviceplugin.provision.orders import order_for
 from deviceplugin.report import admin
 from deviceplugin.report.status import Status, describe
 from deviceplugin.state.store import peek
@@ -46,20 +54,40 @@ def survey(settings: Settings, use_nvml: bool) -> Survey:
     return asyncio.run(_without_daemon(settings, use_nvml))
 
 
-async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
+async def look_once(settings: Settings, config: Config, scanner: Scanner) -> Engine:
+    """The daemon's view, from the saved state and one look. Nothing is saved."""
     state = peek(settings.state_dir)
-    source = ConfigSource(settings, state.last_good_config)
     products: Mapping[str, str] = pci_ids.find(settings.paths.root, settings.pci_ids)[1]
     claims = Claims(settings.plugin_dir, state.released_entries)
     claims.refresh()
-    engine = Engine(state, settings.paths.boot_id(), products, claims, source.config, settings.node_name)
-    scanner = Scanner(settings.paths)
+    engine = Engine(state, settings.paths.boot_id(), products, claims, config, settings.node_name)
     for _ in range(_MAX_LOOKS):
-        engine.see(await scanner.scan(cdevs=source.config.vfio_nodes == "cdev"))
+        engine.see(await scanner.scan(cdevs=config.vfio_nodes == "cdev"))
         if not engine.snapshot.in_doubt:
             break
         await asyncio.sleep(_LOOK_AGAIN)
+    return engine
+
+
+async def surveyed_judge(settings: Settings, engine: Engine) -> Judge:
+    """One that has asked each card with a rule for vGPUs what it can give."""
+    judge, slot = Judge(settings, engine), writer_slot(settings.state_dir, "survey.lock")
+    for card, target in judge.targets():
+        if judge.needs_survey(card, target) and not judge.why_left_alone(card):
+            order = order_for(settings, engine.node, card, (), only_read=True)
+            if still_setting_up(settings.driver_root) or any(one.active for one in engine.state.boot.work.values()):
+                order = replace(order, library=None)  # any user of NVML makes sriov-manage fail
+            outcome = await give(slot, order, engine.config.timings.nvml_deadline, lambda _: None)
+            judge.take_survey(card, outcome.surveyed or Surveyed(nvml_problem=outcome.failure or ""))
+    return judge
+
+
+async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
+    source, scanner = ConfigSource(settings, peek(settings.state_dir).last_good_config), Scanner(settings.paths)
+    engine = await look_once(settings, source.config, scanner)
     nvml = await _poll_nvml(engine, settings, source.config) if use_nvml else Coverage("nvml", "off")
+    judge = await surveyed_judge(settings, engine)
+    engine.advance(Provisioned({card: judge.standing(card, target) for card, target in judge.targets()}))
     engine.evaluate()
     status = describe(engine, settings.node_name, {}, [scanner.coverage, source.coverage, nvml])
     return Survey(settings, engine.snapshot, status, False)

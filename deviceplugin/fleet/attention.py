@@ -8,7 +8,8 @@ from msgspec import Struct
 from deviceplugin.doctor.result import Result
 from deviceplugin.fleet.poll import Answer
 from deviceplugin.fleet.views import Filter, answered
-from deviceplugin.reasons import CARD_IDLE, LABELS_UNKNOWN, Action, Severity
+from deviceplugin.model import Stage
+from deviceplugin.reasons import CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED, Action, Severity
 from deviceplugin.report.rules import Rule
 from deviceplugin.report.status import Status
 from deviceplugin.text import nearest, some
@@ -55,13 +56,16 @@ def _of_node(status: Status, wanted: Filter) -> Iterator[Result]:
     cards = wanted.cards(status)
     findings = [found for _, device in wanted.devices(status) for found in device.findings]
     for found in status.not_offered:
-        is_grave = found.severity is Severity.UNHEALTHY or found.reason in (CARD_IDLE, LABELS_UNKNOWN)
+        is_grave = found.severity is Severity.UNHEALTHY or found.reason in (CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED)
         if is_grave and (cards is None or found.subject in cards):
             yield from () if found.planned else [Result(found.reason, "problem", found.message, advice=found.remedy)]
     for found in findings:
         if not found.planned and found.action != Action.NONE:
             warns = found.severity is not Severity.UNHEALTHY
             yield Result(found.reason, "ok" if warns else "problem", found.message, advice=found.remedy, warning=warns)
+    for card in status.cards:
+        if card.provisioning and card.provisioning.stage is Stage.WAITING and (cards is None or card.address in cards):
+            yield Result("provisioning", "ok", f"{card.address} waits for {card.provisioning.detail}", warning=True)
     if cards == set():
         return
     yield from (Result("kubelet", "problem", f"{one.name}: {one.problem}") for one in status.resources if one.problem)

@@ -64,6 +64,8 @@ class Ledger:
             found.add(reasons.HELD_DOWN)
         if (tries := boot.repairs.get(subject)) and tries.count:
             found.add("repair tries")
+        if (work := boot.work.get(subject)) and (work.problem or work.undone):
+            found.add("provisioning tries")
         return found
 
     def clear(self, subject: str) -> set[str]:
@@ -81,6 +83,8 @@ class Ledger:
         boot = self.boot
         if tries := boot.repairs.get(subject):
             tries.count, tries.next_at = 0, 0.0
+        if (work := boot.work.get(subject)) and not work.active:
+            del boot.work[subject]
         self._forget_failed_starts(subject)
         boot.link_widths.pop(subject, None)
         boot.flapping = [record for record in boot.flapping if record.subject != subject]

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
+from deviceplugin import reasons
 from deviceplugin.addresses import first_function
+from deviceplugin.config.schema import Config
 from deviceplugin.host.rebind import Binding, Plan
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
+from deviceplugin.reasons import Severity
 from deviceplugin.state.format import Boot, Offered
 
 
@@ -29,8 +32,10 @@ def _is_someone_elses(function: Function, was: Offered) -> bool:
     return claimed or function.pci_id != was.pci_id
 
 
-def plan_for(gpu: str, boot: Boot, snapshot: Snapshot, may_be_held: Callable[[str], bool]) -> Plan | None:
-    """None if the card in the slot of `gpu` needs nothing."""
+def plan_for(
+    gpu: str, boot: Boot, snapshot: Snapshot, may_be_held: Callable[[str], bool], broken: bool = False
+) -> Plan | None:
+    """None if the card in the slot of `gpu` needs nothing. A `broken` one has a fault that a removal may cure."""
     offered = {address: was for address, was in sorted(boot.offered.items()) if first_function(address) == gpu}
     present = {address: snapshot.functions[address] for address in offered if address in snapshot.functions}
     bindings = {address: Binding(address, was.pci_id, was.driver) for address, was in offered.items()}
@@ -39,7 +44,7 @@ def plan_for(gpu: str, boot: Boot, snapshot: Snapshot, may_be_held: Callable[[st
 
     if any(function.trouble and function.trouble.vital and not function.trouble.hangs for function in present.values()):
         raise Forbidden("its driver or group cannot be read")
-    if any(function.vitals.off_bus and function.driver for function in present.values()):
+    if any((broken or function.vitals.off_bus) and function.driver for function in present.values()):
         card = [f for f in snapshot.functions.values() if first_function(f.address) == gpu]
         for function in card:
             if function.driver and not is_vfio_driver(function.driver):
@@ -63,3 +68,13 @@ def plan_for(gpu: str, boot: Boot, snapshot: Snapshot, may_be_held: Callable[[st
         if may_be_held(address):
             raise Forbidden(f"a pod may hold {address}")
     return plan
+
+
+def is_broken(gpu: str, boot: Boot, config: Config) -> bool:
+    """By a failed reset, wake or PCIe recovery, of any of its functions."""
+    return any(
+        fault.reason in (reasons.RESET_FAILED, reasons.WAKE_FAILED, reasons.AER_FAILED)
+        and first_function(fault.subject) == gpu
+        and config.severity.of(fault.reason, Severity.UNHEALTHY) is Severity.UNHEALTHY
+        for fault in boot.faults
+    )

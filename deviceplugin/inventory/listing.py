@@ -73,7 +73,8 @@ class Listing:
         if card := self.basis.card:
             self.notices += (*card.concerns, *self._of_idle_switch(card, listed))
             sound = all(one.severity is not Severity.UNHEALTHY for one in self.notices)
-            on_purpose = card.address in card.cordons or (card.was_moved_to_host and sound)
+            is_meant = card.is_as_declared or (card.was_moved_to_host and not card.progress)
+            on_purpose = card.is_planned_work or (is_meant and sound)
             self.planned = frozenset(one.subject for one in self.notices if on_purpose)
 
     def _of_idle_switch(self, card: Card, listed: Set[str]) -> Sequence[Finding]:
@@ -92,7 +93,7 @@ class Listing:
             device
         ):
             return True
-        return card is not None and (card.address in card.cordons or (lost and card.has_moved_on_from(device)))
+        return card is not None and (card.is_planned_work or (lost and card.has_moved_on_from(device)))
 
     def _findings(self, subject: str) -> Sequence[Finding]:
         return self.basis.card.findings.get(subject, ()) if self.basis.card else ()

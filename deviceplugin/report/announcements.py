@@ -11,7 +11,12 @@ from deviceplugin.text import printable, some
 
 CONDITION_TYPE = "GPUDevicesHealthy"
 _MAX_MESSAGE = 1000
-_CARD_EVENTS = {reasons.CARD_MISSING: "GPUMissing", reasons.CARD_IDLE: "GPUIdle", reasons.CARD_REPLACED: "GPUReplaced"}
+_CARD_EVENTS = {
+    reasons.CARD_MISSING: "GPUMissing",
+    reasons.CARD_IDLE: "GPUIdle",
+    reasons.CARD_REPLACED: "GPUReplaced",
+    reasons.NOT_AS_DECLARED: "GPUNotAsDeclared",
+}
 
 
 class Topic(NamedTuple):
@@ -66,7 +71,7 @@ def card_events(inventory: Inventory) -> set[Event]:
     """What stands against cards that have no listed device to speak for them, and the news of a swap."""
     problems = inventory.card_problems
     listed = {offer.device.card for offer in inventory.offers.values()} if problems else set()
-    told = [("Warning", one) for one in problems if one.subject not in listed]
+    told = [("Warning", one) for one in problems if one.subject not in listed or one.reason == reasons.NOT_AS_DECLARED]
     told += [("Normal", one) for one in inventory.notices if one.reason == reasons.CARD_REPLACED]
     return {
         Event(
@@ -74,6 +79,11 @@ def card_events(inventory: Inventory) -> set[Event]:
         )
         for kind, one in told
     }
+
+
+def steps_taken(card: str, writer: str, account: str) -> Event:
+    """Never a Warning: if the card ends up wrong, that has an event of its own."""
+    return Event(Topic(card, True), "Normal", f"GPU{writer.capitalize()}", _fit(f"{card}: {account}"))
 
 
 def bad_config(problem: str, outcome: str) -> Event:

@@ -14,6 +14,13 @@ from deviceplugin.report.changes import changed_offers
 from deviceplugin.state.format import State
 
 _ABOUT_THE_CARD = (reasons.CARD_MISSING, reasons.CARD_IDLE, reasons.CARD_REPLACED)
+_OF_OUR_OWN_MAKING = (
+    reasons.GONE,
+    reasons.UNBOUND,
+    reasons.GROUP_NOT_VIABLE,
+    reasons.NO_DEVICE_NODE,
+    reasons.CARD_IDLE,
+)
 
 
 class Chronicle:
@@ -58,15 +65,20 @@ class Chronicle:
     def _tell(self, inventory: Inventory, cards: set[str]) -> None:
         for card in sorted(cards):
             offers = inventory.by_card.get(card, {}).values()
-            notices = (one for one in inventory.notices if _card(one) == card)
+            notices = [one for one in inventory.notices if _card(one) == card]
             found = [(one, one.subject) for one in notices if _is_fault(one)]
             found += [(one, o.device.id) for o in offers for one in o.findings if _is_fault(one)]
+            if card in self._withheld():  # its devices come and go at our own hands
+                found = [(one, key) for one, key in found if one.reason not in _OF_OUR_OWN_MAKING]
             now: dict[str, tuple[str, list[str]]] = {}
             for one, device_id in found:
                 now.setdefault(f"fault {one.reason}", (f"{one.reason}: {one.message}", []))[1].append(device_id)
             for key, name, device_id in self._holders(card, offers):
                 now.setdefault(key, (name, []))[1].append(device_id)
             self._history.note_standing(card, now)
+
+    def _withheld(self) -> set[str]:
+        return {card for card, work in self._state.boot.work.items() if work.active}
 
     def _holders(self, card: str, offers: Iterable[Offer]) -> Iterable[tuple[str, str, str]]:
         for offer in offers:
@@ -85,5 +97,5 @@ def _is_fault(found: Finding) -> bool:
     """A busy group is none, and neither is a card that has not been set up."""
     is_notice = REASONS[found.reason].nature is Nature.NOTICE
     return found.reason in _ABOUT_THE_CARD or not (
-        is_notice or found.reason in (reasons.GROUP_IN_USE, reasons.CORDONED)
+        is_notice or found.reason in (reasons.GROUP_IN_USE, reasons.CORDONED, reasons.PROVISIONING)
     )

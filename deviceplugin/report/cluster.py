@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ _HEARTBEAT = 300.0
 _MAX_RETRY = 60.0
 _MAX_WAITING = 256
 _BURST = 25
+_KEPT_FOR_FAULTS = 8  # of the burst
 _SECONDS_PER_EVENT = 10.0
 
 
@@ -50,6 +52,7 @@ class ClusterReporter:
     ) -> None:
         """`on_labels` is called from the reporter's thread."""
         self._on_labels = on_labels
+        self._told: deque[Event] = deque(maxlen=_MAX_WAITING)
         self._configured: tuple[Config, str | None] = Config(), None
         self._labels_every: float | None = None
         self._state = state or State()
@@ -81,6 +84,10 @@ class ClusterReporter:
                 del self._waiting[next(iter(self._waiting))]
         self._prompted.set()
 
+    def tell(self, event: Event) -> None:
+        self._told.append(event)
+        self._prompted.set()
+
     def configured(self, config: Config, problem: str | None) -> None:
         if config is not self._configured[0] or problem != self._configured[1]:
             needs_labels = any(selector.node_labels for selector in config.selectors)
@@ -94,7 +101,7 @@ class ClusterReporter:
         failures = 0
         while True:
             if not failures:
-                rest = _SECONDS_PER_EVENT if self._waiting else _HEARTBEAT
+                rest = _SECONDS_PER_EVENT if self._waiting or self._told else _HEARTBEAT
                 self._prompted.wait(min(rest, self._labels_every or rest))
             time.sleep(min(_GATHER * 2 ** min(failures, 10), _MAX_RETRY))
             self._prompted.clear()
@@ -173,6 +180,10 @@ class ClusterReporter:
         for event in sorted(standing - self._standing)[: int(self._tokens)]:
             client.send_event(event)
             self._standing.add(event)
+            self._tokens -= 1
+        while self._told and self._tokens > _KEPT_FOR_FAULTS:
+            client.send_event(self._told[0])
+            self._told.popleft()
             self._tokens -= 1
 
     def _still_news(self, topic: Topic, offers: dict[str, Offer]) -> dict[str, Offer]:

@@ -103,6 +103,12 @@ class _Scrape(Collector):
             (((card.address, card.use), 1) for card in self._view.cards.values()),
         )
         yield _family(
+            "card_provisioning",
+            "1 for each card that has a rule, by where it stands.",
+            "gpu stage",
+            (((card.address, card.progress.stage), 1) for card in self._view.cards.values() if card.progress),
+        )
+        yield _family(
             "device_planned",
             "1 for an Unhealthy device that is cordoned, or whose card has moved to another use.",
             "resource device gpu",
@@ -110,7 +116,7 @@ class _Scrape(Collector):
         )
         yield _family(
             "card_problem",
-            "1 for each reason why a card that is missing, or offers nothing, needs attention.",
+            "1 for each reason why a card that is missing, is not as declared, or offers nothing needs attention.",
             "gpu reason",
             {(one.subject, one.reason): 1 for one in inventory.card_problems}.items(),
         )
@@ -169,6 +175,10 @@ class Metrics(Telemetry):
             buckets=_BUCKETS,
         )
         self._repairs = prometheus.Counter("deviceplugin_repairs", "Repair tries.", ["outcome"], registry=registry)
+        self._steps = prometheus.Counter(
+            "deviceplugin_steps", "Changes to the host.", ["writer", "step", "outcome"], registry=registry
+        )
+        self._steps.labels("provisioning", "bind", "done")
         for outcome in _REPAIR_OUTCOMES:
             self._repairs.labels(outcome)
         self._transitions: Counter[tuple[str, bool]] = Counter()
@@ -185,6 +195,9 @@ class Metrics(Telemetry):
 
     def repaired(self, outcome: str) -> None:
         self._repairs.labels(outcome).inc()
+
+    def stepped(self, writer: str, step: str, outcome: str) -> None:
+        self._steps.labels(writer, step, outcome).inc()
 
     def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
         self._transitions.update((offer.device.id, offer.healthy) for offer, _ in transitions)

@@ -36,6 +36,7 @@ def rules_of(config: Config) -> Iterator[Rule]:
     yield from (_of_selector(f"the pool {pool.name}", pool.match) for pool in config.pools)
     yield from (_of_alias(old, new) for old, new in config.aliases.items())
     yield from (_of_selector("an exclusion", selector) for selector in config.exclude)
+    yield from (_of_selector("a rule under cards", rule.match) for rule in config.cards)
 
 
 def matched_rules(node: Node) -> list[str]:
@@ -49,5 +50,6 @@ def matched_rules(node: Node) -> list[str]:
         pools=tuple(pools.values()),
         aliases={old: new for old, new in node.config.aliases.items() if old in names},
         exclude=tuple(exclusions.values()),
+        cards=tuple(filter(None, (node.pools.rule_of(as_device(card)) for card in node.state.cards.values()))),
     )
     return sorted({rule.id for rule in rules_of(used)})

@@ -13,7 +13,7 @@ from deviceplugin.config.cautions import cautions
 from deviceplugin.config.values import plain
 from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.inventory.engine import Engine
-from deviceplugin.model import Coverage, Finding, Identity, Kind, Offer
+from deviceplugin.model import Coverage, Finding, Identity, Kind, Offer, Progress
 from deviceplugin.reasons import Action, Severity
 from deviceplugin.report.rules import matched_rules
 from deviceplugin.report.tally import state_of, tally
@@ -91,6 +91,7 @@ class CardStatus(_Part, frozen=True):
     bridge: str | None = None
     missing_since: str | None = None
     excluded: bool = False
+    provisioning: Progress | None = None
 
 
 class CordonStatus(_Part, frozen=True):
@@ -204,12 +205,13 @@ def _card(card: Card) -> CardStatus:
         sorted(card.seen.functions),
         sorted(card.devices),
         sorted(held),
-        [_finding(one, card.address in card.cordons) for one in found],
+        [_finding(one, card.is_planned_work) for one in found],
         known.identity if known else Identity(),
         known.served if known else None,
         known.bridge if known else None,
         timestamp(known.missing_since) if known and known.missing_since else None,
         card.excluded,
+        card.progress,
     )
 
 

@@ -18,3 +18,6 @@ class Telemetry(Meter):
 
     def repaired(self, outcome: str) -> None:
         pass
+
+    def stepped(self, writer: str, step: str, outcome: str) -> None:
+        pass

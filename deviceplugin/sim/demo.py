@@ -9,13 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from deviceplugin.sim import faults, presets
-from deviceplugin.sim.hardware import SimError
+from deviceplugin.sim.hardware import Part, SimError
 from deviceplugin.sim.kubelet import FakeKubelet
 from deviceplugin.sim.node import FakeNode
+from deviceplugin.sim.tree import write
+from deviceplugin.sim.writes import acting
 
 _T4, _MDEV, _SRIOV = "nvidia.com/TU104GL_TESLA_T4", "nvidia.com/GRID_T4-2Q", "nvidia.com/NVIDIA_L40S-4Q"
-_GPU, _VGPU_HOST = "0000:3b:00.0", "0000:86:00.0"
-_STEP_TIMEOUT = 10.0
+_GPU, _VGPU_HOST, _BARE = "0000:3b:00.0", "0000:86:00.0", "0000:5e:00.0"
+_CONFIG = "etc/config.yaml"
+_STEP_TIMEOUT = 30.0
 _READING_TIME = 0.3
 
 
@@ -70,6 +73,15 @@ def _tell(node: FakeNode, kubelet: FakeKubelet, start: Callable[[], None], say: 
         {_MDEV: (5, 2)},
     )
     story.step("The kubelet restarts", kubelet.restart)
+    bare = presets.card(_BARE, driver=None, mdev_types=presets.T4_TYPES)
+    with acting(node):
+        story.step("A bare T4 is provisioned with four vGPUs", lambda: _declare(node, bare), {_MDEV: (9, 6)})
+
+
+def _declare(node: FakeNode, card: Part) -> None:
+    node.plug(card)
+    rule = f'{{match: {{address: "{card.address}"}}, vgpus: {{GRID T4-2Q: 4}}}}'
+    write(node.root / _CONFIG, f'{{provision: "on", cards: [{rule}]}}')
 
 
 def run_demo(say: Callable[[str], None]) -> None:
@@ -78,6 +90,7 @@ def run_demo(say: Callable[[str], None]) -> None:
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch, FakeKubelet(Path(scratch, "kubelet")) as kubelet:
         node, log = FakeNode.create(Path(scratch)), Path(scratch, "daemon.log")
         presets.mixed(node)
+        write(node.root / _CONFIG, "")
         daemons: list[subprocess.Popen[bytes]] = []
 
         def start() -> None:
@@ -87,6 +100,7 @@ def run_demo(say: Callable[[str], None]) -> None:
                 "deviceplugin",
                 "run",
                 f"--root={node.root}",
+                f"--config={node.root / _CONFIG}",
                 f"--plugin-dir={kubelet.plugin_dir}",
             ]
             # In a pod these would point the demo at the real daemon's state.

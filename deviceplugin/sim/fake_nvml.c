@@ -16,9 +16,11 @@
 #include <unistd.h>
 
 enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13 };
+enum { NO_PERMISSION = 4, RESET_REQUIRED = 16, IN_USE = 19, INSUFFICIENT_RESOURCES = 23 };
 enum { NO_ATTACH = 2, MAX_GPUS = 256 };
 
 struct gpu { char address[32]; int watched; };
+struct instance { struct gpu *gpu; unsigned id, profile, start, size; };
 struct field { unsigned id, scope; long long time, latency; unsigned type, status; unsigned long long value; };
 struct event { struct gpu *gpu; unsigned long long type, data; unsigned gpu_instance, compute_instance; };
 
@@ -27,15 +29,20 @@ static unsigned gpu_count;
 static int blind;
 static FILE *events;
 
-static FILE *control(const char *address, const char *key, const char *mode)
+static char *path_of(char path[4400], const char *address, const char *key)
 {
-	char library[4096], path[4400];
+	char library[4096];
 	Dl_info info;
 
-	dladdr((void *)control, &info);
+	dladdr((void *)path_of, &info);
 	snprintf(library, sizeof library, "%s", info.dli_fname);
-	snprintf(path, sizeof path, "%s/fake-nvml/%s%s%s", dirname(library), address, *address ? "." : "", key);
-	return fopen(path, mode);
+	snprintf(path, 4400, "%s/fake-nvml/%s%s%s", dirname(library), address, *address ? "." : "", key);
+	return path;
+}
+
+static FILE *control(const char *address, const char *key, const char *mode)
+{
+	return fopen(path_of((char[4400]){ 0 }, address, key), mode);
 }
 
 static long setting(const char *address, const char *key, long otherwise)
@@ -172,32 +179,168 @@ int nvmlDeviceGetMigMode(struct gpu *gpu, unsigned *current, unsigned *pending)
 	return status;
 }
 
+/* Writes a GPU's file, or with no `value` deletes it, and leaves a mark for the simulator. */
+static int change(const char *address, const char *key, const unsigned *value)
+{
+	char path[4400];
+	FILE *file = value ? control(address, key, "w") : NULL;
+
+	if (file)
+		fprintf(file, "%u\n", *value), fclose(file);
+	else
+		unlink(path_of(path, address, key));
+	file = control(address, "changed", "w");
+	return file && !fclose(file) ? OK : NO_PERMISSION;
+}
+
+/* With `mig-needs-reset`, as on Ampere, only the pending mode changes. */
+int nvmlDeviceSetMigMode(struct gpu *gpu, unsigned mode, unsigned *activation)
+{
+	*activation = setting(gpu->address, "mig-needs-reset", 0) ? RESET_REQUIRED : OK;
+	return change(gpu->address, *activation ? "mig-next" : "mig", &mode);
+}
+
+int nvmlDeviceGetVgpuHeterogeneousMode(struct gpu *gpu, unsigned *mode) { return query(gpu, "mixed", &mode[1]); }
+
+/* The real one answers IN_USE once a vGPU exists. This one cannot see them. */
+int nvmlDeviceSetVgpuHeterogeneousMode(struct gpu *gpu, unsigned *mode)
+{
+	return setting(gpu->address, "mig", 0) ? NOT_SUPPORTED : change(gpu->address, "mixed", &mode[1]);
+}
+
+/* The A100's, by index, with their slices. */
+static const unsigned profiles[][2] = { { 19, 1 }, { 14, 2 }, { 9, 3 }, { 5, 4 }, { 0, 7 } };
+enum { PROFILES = 5, MAX_INSTANCES = 8 };
+
 int nvmlDeviceGetGpuInstanceProfileInfo(struct gpu *gpu, unsigned profile, unsigned *id)
 {
-	*id = 19;
-	return profile ? NOT_SUPPORTED : OK;
+	*id = profiles[profile % PROFILES][0];
+	return profile < PROFILES ? OK : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetGpuInstances(struct gpu *gpu, unsigned id, void *instances, unsigned *count)
+/* The file instance-N has an instance's profile, and compute-N is there while it has a compute instance. */
+static const char *key_of(const char *kind, unsigned id)
 {
-	return id == 19 ? query(gpu, "mig-instances", count) : NOT_SUPPORTED;
+	static char key[32];
+
+	snprintf(key, sizeof key, "%s-%u", kind, id);
+	return key;
 }
 
+static long profile_at(struct gpu *gpu, unsigned id) { return setting(gpu->address, key_of("instance", id), -1); }
+
+static struct instance *handle_at(struct gpu *gpu, unsigned id)
+{
+	struct instance *instance = malloc(sizeof *instance);
+
+	*instance = (struct instance){ gpu, id, profile_at(gpu, id) };
+	return instance;
+}
+
+/* Or `mig-instances` gives just a count. */
+int nvmlDeviceGetGpuInstances(struct gpu *gpu, unsigned profile, struct instance **found, unsigned *count)
+{
+	*count = 0;
+	if (setting(gpu->address, "types", -1) < 0)
+		return profile == 19 ? query(gpu, "mig-instances", count) : OK;
+	for (unsigned id = 1; id < MAX_INSTANCES; id++)
+		if (profile_at(gpu, id) == profile)
+			found[(*count)++] = handle_at(gpu, id);
+	return OK;
+}
+
+/* Only slices are counted. The real one also has fixed places for each profile. */
+int nvmlDeviceCreateGpuInstance(struct gpu *gpu, unsigned profile, struct instance **out)
+{
+	unsigned slices = 0, free_id = 0;
+
+	for (unsigned id = MAX_INSTANCES; id--;)
+		for (unsigned index = 0; index < PROFILES; index++) {
+			slices += profiles[index][0] == (id ? profile_at(gpu, id) : profile) ? profiles[index][1] : 0;
+			free_id = id && profile_at(gpu, id) < 0 ? id : free_id;
+		}
+	if (!setting(gpu->address, "mig", 0) || slices > 7)
+		return slices > 7 ? INSUFFICIENT_RESOURCES : NOT_SUPPORTED;
+	change(gpu->address, key_of("compute", free_id), NULL);
+	change(gpu->address, key_of("instance", free_id), &profile);
+	*out = handle_at(gpu, free_id);
+	return OK;
+}
+
+int nvmlGpuInstanceGetInfo(struct instance *instance, struct instance *info) { return *info = *instance, OK; }
+
+int nvmlGpuInstanceGetComputeInstances(struct instance *instance, unsigned profile, struct instance **found, unsigned *count)
+{
+	*count = setting(instance->gpu->address, key_of("compute", instance->id), -1) == profile;
+	*found = instance;
+	return OK;
+}
+
+int nvmlGpuInstanceDestroy(struct instance *instance)
+{
+	if (setting(instance->gpu->address, key_of("compute", instance->id), -1) >= 0)
+		return IN_USE;
+	return change(instance->gpu->address, key_of("instance", instance->id), NULL);
+}
+
+int nvmlGpuInstanceGetComputeInstanceProfileInfo(struct instance *instance, unsigned index, unsigned engines, unsigned *info)
+{
+	info[0] = 0, info[1] = 1; /* its ID and slices */
+	return index ? NOT_SUPPORTED : OK;
+}
+
+int nvmlGpuInstanceCreateComputeInstance(struct instance *instance, unsigned profile, struct instance **out)
+{
+	*out = instance;
+	return change(instance->gpu->address, key_of("compute", instance->id), &profile);
+}
+
+int nvmlComputeInstanceDestroy(struct instance *instance) { return change(instance->gpu->address, key_of("compute", instance->id), NULL); }
+
+/* The IDs in the file `types`, or the one in `vgpu-type`. */
 int nvmlDeviceGetSupportedVgpus(struct gpu *gpu, unsigned *count, unsigned *types)
 {
-	unsigned type = 0;
-	int status = query(gpu, "vgpu-type", &type);
+	unsigned listed[64] = { 0 };
+	FILE *file = control(gpu->address, "types", "r");
+	int status = file ? OK : query(gpu, "vgpu-type", listed);
 
-	*count = 1;
+	for (*count = !file; file && *count < 64 && fscanf(file, "%u", &listed[*count]) == 1;)
+		++*count;
+	if (file)
+		fclose(file);
 	if (types)
-		*types = type;
+		memcpy(types, listed, *count * sizeof *listed);
 	return status || types ? status : INSUFFICIENT_SIZE;
+}
+
+/* The file type-ID has the most that fit on a card, the MIG profile, and the name. */
+static int describe(unsigned type, unsigned *most, unsigned *profile, char name[64])
+{
+	FILE *file = control("", key_of("type", type), "r");
+	int is_known = file && fscanf(file, "%u %u %63[^\n]", most, profile, name) == 3;
+
+	if (file)
+		fclose(file);
+	return is_known ? OK : NOT_SUPPORTED;
 }
 
 int nvmlVgpuTypeGetName(unsigned type, char *name, unsigned *size)
 {
-	snprintf(name, *size, "NVIDIA SIM-%u", type);
+	unsigned other;
+
+	if (describe(type, &other, &other, name))
+		snprintf(name, *size, "NVIDIA SIM-%u", type);
 	return OK;
+}
+
+int nvmlVgpuTypeGetMaxInstances(struct gpu *gpu, unsigned type, unsigned *most)
+{
+	return describe(type, most, &(unsigned){ 0 }, (char[64]){ 0 });
+}
+
+int nvmlVgpuTypeGetGpuInstanceProfileId(unsigned type, unsigned *profile)
+{
+	return describe(type, &(unsigned){ 0 }, profile, (char[64]){ 0 });
 }
 
 int nvmlEventSetCreate(void **set)

@@ -1,5 +1,7 @@
 """What is plugged into a fake node, whether or not its kernel sees it."""
 
+import re
+
 from msgspec import Struct
 
 VFIO = "vfio-pci"
@@ -43,6 +45,34 @@ class Part(Struct, frozen=True):
     vgpu_types: dict[int, str] = {}  # of a vendor-VFIO VF
     slot: str | None = None
     pcie_serial: int = 0  # its own five bytes; 0 for none, which is also how it looks without CAP_SYS_ADMIN
+
+
+_GIGABYTES = {"1eb8": 16, "20b0": 40, "2236": 24, "26b9": 48}
+
+
+def gigabytes_of(name: str) -> int:
+    """Of a vGPU type such as GRID T4-2Q."""
+    size = re.search(r"-([0-9]+)[A-Z]$", name)
+    return int(size[1]) if size else 1
+
+
+def slices_of(name: str) -> int:
+    """Of a MIG-backed type such as GRID A100-2-10C. Any other has none."""
+    slices = re.search(r"-([1-7])-[0-9]+[A-Z]$", name)
+    return int(slices[1]) if slices else 0
+
+
+def profile_of(name: str) -> int:
+    """The ID of a MIG-backed type's instance profile, as on an A100."""
+    return {1: 19, 2: 14, 3: 9, 4: 5, 7: 0}[slices_of(name)]
+
+
+def memory_of(part: Part) -> int:
+    return _GIGABYTES.get(part.pci_id, 16)
+
+
+def most_of(part: Part, name: str) -> int:
+    return min(memory_of(part) // gigabytes_of(name), 7 // slices_of(name) if slices_of(name) else 32)
 
 
 class SimError(Exception):

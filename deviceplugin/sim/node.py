@@ -13,7 +13,8 @@ import msgspec
 from deviceplugin.addresses import first_function
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.sim.hardware import NVIDIA, PRODUCTS, Part, SimError
+from deviceplugin.sim import programs
+from deviceplugin.sim.hardware import NVIDIA, PRODUCTS, Part, SimError, most_of
 from deviceplugin.sim.tree import Tree, link, write
 
 _TYPES_HEADER = "ID    : vGPU Name"
@@ -53,6 +54,8 @@ class FakeNode:
         products = "".join(f"\n\t{pci_id}  {name}" for pci_id, name in PRODUCTS.items())
         write(root / "usr/pci.ids", f"10de  NVIDIA Corporation{products}")
         write(paths.sys / "bus/pci/rescan", b"")
+        write(paths.sys / "bus/pci/drivers_probe", b"")
+        programs.install(root)
         write(paths.proc / "cmdline", "intel_iommu=on iommu=pt")
         (paths.sys / "module/vfio").mkdir(parents=True)
         write(paths.sys / "module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "N")
@@ -128,7 +131,8 @@ class FakeNode:
         """With `bind`, each function's driver knows its ID, as with vfio-pci.ids=."""
         for address in sorted(set(sysfs.names(self._parts)).difference(sysfs.names(self.paths.pci_devices))):
             part = self.part(address)
-            absent = self.tree.has(f"dead-{address}") or (part.physfn and not self.is_present(part.physfn))
+            orphan = part.physfn and (self.tree.has(f"vfs-off-{part.physfn}") or not self.is_present(part.physfn))
+            absent = self.tree.has(f"dead-{address}") or orphan
             if not absent and (below is None or below in part.bridges):
                 self._enumerate(part, bind)
 
@@ -154,6 +158,10 @@ class FakeNode:
         }
         for name, value in attributes.items():
             write(directory / name, value)
+        if not part.physfn:
+            ids = (part.vendor, part.pci_id, part.subsystem_id, *(part.pci_class[at : at + 2] for at in (0, 2, 4)))
+            alias = "pci:v0000{}d0000{}sv000010DEsd0000{}bc{}sc{}i{}".format(*map(str.upper, ids))
+            write(directory / "modalias", alias)
         write(directory / "config", config_space(part))
         write(directory / "remove", b"")
         if part.slot:
@@ -191,6 +199,18 @@ class FakeNode:
                 back_link.unlink()
         shutil.rmtree(directory)
 
+    def set_vfs(self, address: str, on: bool) -> None:
+        """As sriov-manage, which rebinds the card."""
+        self.unbind(address)
+        for vf in self.vfs(address):
+            self.remove(vf)
+        marker = self.tree.private / f"vfs-off-{address}"
+        marker.unlink(missing_ok=True) if on else marker.touch()
+        for part in map(self.part, sysfs.names(self._parts) if on else ()):
+            if part.physfn == address:
+                self._enumerate(part, bind=True)
+        self.bind(address, NVIDIA)
+
     def unplug(self, address: str) -> None:
         """Takes the card out of the machine, so that no rescan finds it."""
         for other in sorted(sysfs.names(self._parts), reverse=True):
@@ -205,7 +225,8 @@ class FakeNode:
         if current := self.driver(address):
             raise SimError(f"{address} is on {current}; unbind it first")
         if not (self.paths.pci_drivers / driver / "bind").exists():
-            write(self.paths.pci_drivers / driver / "bind", b"")
+            for control in ("bind", "unbind"):
+                write(self.paths.pci_drivers / driver / control, b"")
         (self.paths.pci_drivers / driver / address).unlink(missing_ok=True)
         link(self.paths.pci_drivers / driver / address, directory)
         link(directory / "driver", self.paths.pci_drivers / driver)
@@ -214,7 +235,14 @@ class FakeNode:
         elif driver == NVIDIA:
             for type_id, name in part.mdev_types.items():
                 self.paths.mdev_devices.mkdir(parents=True, exist_ok=True)
-                write(directory / "mdev_supported_types" / type_id / "name", name)
+                most, of_type = most_of(part, name), directory / "mdev_supported_types" / type_id
+                write(of_type / "create", b"")
+                write(of_type / "available_instances", "1" if part.physfn else str(most))
+                write(of_type / "description", f"num_heads=4, frl_config=60, max_instance={most}")
+                write(of_type / "name", name)
+            if not part.physfn:
+                minor, about = int(address.split(":")[1], 16), self.paths.proc / "driver/nvidia/gpus" / address
+                write(about / "information", f"Device Minor: \t {minor}")
             if part.vgpu_types:
                 self.tree.attach_vfio(directory)  # whatever its type, 0 included
                 self.list_creatable(address, part.vgpu_types)
@@ -229,6 +257,7 @@ class FakeNode:
         for mdev in self.mdevs(address):
             self.remove_mdev(mdev)
         self.tree.detach_vfio(directory)
+        shutil.rmtree(self.paths.proc / "driver/nvidia/gpus" / address, ignore_errors=True)
         for name in ("mdev_supported_types", "nvidia"):
             shutil.rmtree(directory / name, ignore_errors=True)
 
@@ -239,6 +268,7 @@ class FakeNode:
             raise SimError(f"{parent} cannot create {type_name!r}; on nvidia it has: {', '.join(types.values())}")
         directory = self.directory(parent) / mdev
         link(directory / "mdev_type", directory.parent / "mdev_supported_types" / type_id)
+        write(directory / "remove", b"")
         link(self.paths.mdev_devices / mdev, directory)
         link(self.paths.mdev_drivers / _MDEV_DRIVER / mdev, directory)
         link(directory / "driver", self.paths.mdev_drivers / _MDEV_DRIVER)
@@ -270,6 +300,7 @@ class FakeNode:
             raise SimError(f"{vf} cannot take type {type_id}; on nvidia it has: {types}")
         if instance is not None:
             write(directory / "nvidia/gpu_instance_id", str(instance))
+        write(directory / "nvidia/.acted-on", str(type_id))
         write(directory / "nvidia/current_vgpu_type", str(type_id))
         self.list_creatable(vf, {} if type_id else types)
 

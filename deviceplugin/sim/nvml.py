@@ -1,10 +1,11 @@
 """Builds the stand-in NVML library into a fake node's driver root, and drives it."""
 
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from deviceplugin.host.nvml.library import NAME, OPERATOR_DRIVER_ROOT
-from deviceplugin.sim.hardware import NVIDIA, SimError
+from deviceplugin.sim.hardware import NVIDIA, SimError, most_of, profile_of, slices_of
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.tree import link, write
 from deviceplugin.text import cause
@@ -26,12 +27,17 @@ GPU_KEYS = (
 _WHOLE_GPU = 0xFFFFFFFF
 
 
+def controls_of(node: FakeNode) -> Path:
+    return node.root / OPERATOR_DRIVER_ROOT / "usr/lib64/fake-nvml"
+
+
 class FakeNvml:
     """Sets what the library answers, through files beside it."""
 
     def __init__(self, node: FakeNode) -> None:
-        self.library = node.root / OPERATOR_DRIVER_ROOT / "usr/lib64" / NAME
-        self._controls = self.library.with_name("fake-nvml")
+        self._node = node
+        self._controls = controls_of(node)
+        self.library = self._controls.with_name(NAME)
         self._controls.mkdir(parents=True, exist_ok=True)
         if not (self._controls / "bound").is_symlink():
             link(self._controls / "bound", node.paths.pci_drivers / NVIDIA)
@@ -46,6 +52,16 @@ class FakeNvml:
 
     def set(self, gpu: str | None, key: str, value: int | str) -> None:
         write(self._controls / (f"{gpu}.{key}" if gpu else key), str(value))
+
+    def offer_types(self, gpu: str, types: Mapping[int, str]) -> None:
+        """With the modes that such a card has, both off."""
+        self.set(gpu, "types", " ".join(map(str, types)))
+        for type_id, name in types.items():
+            profile = profile_of(name) if slices_of(name) else _WHOLE_GPU
+            self.set(None, f"type-{type_id}", f"{most_of(self._node.part(gpu), name)} {profile} {name}")
+        self.set(gpu, "mixed", 0)
+        if any(map(slices_of, types.values())):
+            self.set(gpu, "mig", 0)
 
     def raise_xid(self, gpu: str, xid: int, instance: int | None = None) -> None:
         with (self._controls / "events").open("a") as events:

@@ -118,6 +118,20 @@ def sriov_vgpu(node: FakeNode) -> None:
     l40s_host(node, "0000:82:00.0", [1153, 1153, 0, 0], numa=1)
 
 
+def bare(node: FakeNode) -> None:
+    """Two T4s and an L40S with no driver, for provisioning to set up."""
+    node.plug(*(card(address, driver=None, mdev_types=T4_TYPES) for address in ("0000:18:00.0", "0000:3b:00.0")))
+    bare_sriov(node, card("0000:d8:00.0", "26b9", subsystem_id="1851", numa=1), 12, vgpu_types=L40S_TYPES)
+
+
+def bare_sriov(node: FakeNode, gpu: Part, vfs: int, **types: Any) -> None:
+    """With no driver, and its VFs not enabled."""
+    gpu = replace(gpu, driver=None, total_vfs=vfs)
+    node.plug(gpu, *virtual_functions(gpu, vfs, driver=NVIDIA, **types))
+    node.set_vfs(gpu.address, on=False)
+    node.unbind(gpu.address)
+
+
 def empty(node: FakeNode) -> None:
     """No GPU."""
     node.plug(Part("0000:00:00.0", "2020", "060000", "8086", driver=None))
@@ -125,5 +139,5 @@ def empty(node: FakeNode) -> None:
 
 PRESETS: dict[str, Callable[[FakeNode], None]] = {
     preset.__name__.replace("_", "-"): preset
-    for preset in (mixed, hgx_h100, t4_vgpu, workstation, grace, mig, sriov_vgpu, empty)
+    for preset in (mixed, hgx_h100, t4_vgpu, workstation, grace, mig, sriov_vgpu, bare, empty)
 }

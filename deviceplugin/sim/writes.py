@@ -1,32 +1,124 @@
-"""Acts on writes to a fake sysfs, so that `echo 1 > remove` and the daemon's repair have their effect."""
+"""Acts on writes to a fake sysfs, so that `echo 1 > remove`, repair and provisioning have their effect.
+
+A file cannot refuse a write, so where the kernel would give an error, nothing happens.
+"""
 
 import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from deviceplugin.sim.hardware import SimError
+from deviceplugin.addresses import first_function
+from deviceplugin.host import sysfs
+from deviceplugin.sim.hardware import NVIDIA, SimError
 from deviceplugin.sim.node import FakeNode
+from deviceplugin.sim.nvml import controls_of
+from deviceplugin.sim.tree import write
+from deviceplugin.sim.vgpu_host import VgpuHost
+
+_OnWrite = Callable[[str, str], None]
+_BY_CLASS = {"0403": "snd_hda_intel", "0c03": "xhci_hcd"}
+_EVERY = 0.02
 
 
-def _take(control: Path) -> str:
-    # A FIFO in its place stands for a write that blocks.
-    written = control.read_text(errors="replace").strip() if control.is_file() else ""
-    if written:
-        control.write_bytes(b"")
-    return written
+def _taken(directory: Path, pattern: str) -> Iterator[tuple[Path, str]]:
+    for control in list(directory.glob(pattern)):
+        # A FIFO in its place stands for a write that blocks.
+        if control.is_file() and (written := control.read_text(errors="replace").strip()):
+            control.write_bytes(b"")
+            yield control, written
 
 
-def act_on_writes(node: FakeNode) -> None:
-    """Call this often. A rescan of one bridge brings devices back with no driver, as it usually does."""
-    paths = node.paths
-    with contextlib.suppress(SimError, FileNotFoundError):
-        for control in list(paths.pci_devices.glob("*/remove")):
-            if _take(control):
-                node.remove(control.parent.name)
-        if _take(paths.sys / "bus/pci/rescan"):
-            node.rescan()
-        for control in list(paths.pci_devices.glob("*/pci_bus/*/rescan")):
-            if _take(control):
-                node.rescan(bind=False, below=control.parents[2].name)
-        for control in list(paths.pci_drivers.glob("*/bind")):
-            if address := _take(control):
-                node.bind(address, control.parent.name)
+def _card_of(node: FakeNode, address: str) -> str:
+    return first_function(node.part(address).physfn or address)
+
+
+def act_on_writes(node: FakeNode, on_write: _OnWrite = lambda *_: None) -> None:
+    """Call this often. `on_write` gets the card and the kind of each write.
+
+    A rescan of one bridge brings devices back with no driver, as it usually does.
+    """
+    for act in (_on_the_bus, _on_drivers, _on_mdevs, _on_vfs):
+        with contextlib.suppress(SimError, FileNotFoundError):
+            act(node, on_write)
+
+
+def _on_the_bus(node: FakeNode, on_write: _OnWrite) -> None:
+    for control, _ in _taken(node.paths.pci_devices, "*/remove"):
+        on_write(_card_of(node, control.parent.name), "remove")
+        node.remove(control.parent.name)
+    for _ in _taken(node.paths.sys, "bus/pci/rescan"):
+        node.rescan()
+    for control, _ in _taken(node.paths.pci_devices, "*/pci_bus/*/rescan"):
+        node.rescan(bind=False, below=control.parents[2].name)
+
+
+def _on_drivers(node: FakeNode, on_write: _OnWrite) -> None:
+    for control, address in _taken(node.paths.pci_drivers, "*/unbind"):
+        on_write(_card_of(node, address), "unbind")
+        if node.driver(address) == control.parent.name:
+            VgpuHost(node, address).lose_set_up()
+            node.unbind(address)
+    for control, address in _taken(node.paths.pci_drivers, "*/bind"):
+        on_write(_card_of(node, address), "bind")
+        driver, override = control.parent.name, (node.directory(address) / "driver_override").read_text().strip()
+        refuses = node.tree.has(f"refuses-{driver}") or (sysfs.is_vfio_driver(driver) and node.vfs(address))
+        if override in ("", "(null)", driver) and not refuses:
+            node.bind(address, driver)
+    for _, address in _taken(node.paths.sys, "bus/pci/drivers_probe"):
+        if driver := _BY_CLASS.get(node.part(address).pci_class[:4], ""):
+            node.bind(address, driver)
+    if (request := node.tree.private / "sriov-manage").exists() and (words := request.read_text().split()):
+        try:
+            on_write(words[1], "sriov-manage")
+            if node.driver(words[1]) == NVIDIA and not node.tree.has("refuses-sriov-manage"):
+                VgpuHost(node, words[1]).lose_set_up()
+                node.set_vfs(words[1], on=words[0] == "-e")
+        finally:
+            request.write_bytes(b"")
+
+
+def _on_mdevs(node: FakeNode, on_write: _OnWrite) -> None:
+    for control, _ in _taken(node.paths.mdev_devices, "*/remove"):
+        on_write(card := _card_of(node, node.directory(control.parent.name).parent.name), "delete")
+        node.remove_mdev(control.parent.name)
+        VgpuHost(node, card).show_room()
+    for control, uuid in _taken(node.paths.pci_devices, "*/mdev_supported_types/*/create"):
+        parent, name = control.parents[2].name, control.with_name("name").read_text().strip()
+        on_write(card := _card_of(node, parent), "create")
+        if (host := VgpuHost(node, card)).room(parent, name) and not node.tree.has(f"refuses-{name}"):
+            node.create_mdev(parent, name, uuid, host.free_instance(name))
+            host.show_room()
+
+
+def _on_vfs(node: FakeNode, on_write: _OnWrite) -> None:
+    """A write to current_vgpu_type is its own effect, so the other files follow a moment later than on a real card."""
+    for file in node.paths.pci_devices.glob("*/nvidia/current_vgpu_type"):
+        last, now = file.with_name(".acted-on"), file.read_text().strip()
+        if now and now != (last.read_text().strip() if last.exists() else "0"):
+            on_write(card := _card_of(node, file.parents[1].name), "create" if int(now) else "delete")
+            write(last, now)
+            VgpuHost(node, card).show_room()
+    for marker in controls_of(node).glob("*.changed"):  # by the stand-in NVML
+        marker.unlink()
+        on_write(card := marker.name.removesuffix(".changed"), "nvml")
+        VgpuHost(node, card).show_room()
+
+
+@contextlib.contextmanager
+def acting(node: FakeNode, on_write: _OnWrite = lambda *_: None) -> Iterator[threading.Lock]:
+    """Acts on writes from a thread. Hold the lock to change the node meanwhile."""
+    done, lock = threading.Event(), threading.Lock()
+
+    def kernel() -> None:
+        while not done.wait(_EVERY):
+            with lock:
+                act_on_writes(node, on_write)
+
+    thread = threading.Thread(target=kernel)
+    thread.start()
+    try:
+        yield lock
+    finally:
+        done.set()
+        thread.join()

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct, field
 
-from deviceplugin.model import Device, Identity
+from deviceplugin.model import Device, Identity, TypeFacts
 from deviceplugin.reasons import REASONS
 from deviceplugin.state.salvage import salvage
 
@@ -72,6 +72,31 @@ class RepairTries(Struct):
     removed: bool = False  # by us, so that it is ours to rescan
 
 
+class Target(Struct, frozen=True):
+    """What a card is to be set up for."""
+
+    use: str  # passthrough, vgpu or host
+    vgpus: dict[str, int] = {}  # by type; 0 is as many as fit
+    driver: str | None = None  # where it is not the usual one for that use
+
+
+class Work(Struct):
+    """The provisioning of one card. It is saved before each write, so that the next start can go on."""
+
+    goal: Target
+    active: bool = False
+    before: Target | None = None  # to roll back to
+    torn_down: bool = False
+    rolling_back: bool = False
+    batches: int = 0  # in this try
+    problem: str = ""
+    failures: int = 0
+    teardowns: int = 0  # the failures that cost the card something
+    next_at: float = 0.0
+    reached: int | None = None  # the card's inode when we last brought it to the goal
+    undone: list[float] = []  # when someone else changed it after that
+
+
 class Boot(Struct):
     """What a reboot makes void. Times are on the monotonic clock, which restarts with the node too."""
 
@@ -90,6 +115,8 @@ class Boot(Struct):
     replugged: set[str] = set()  # their ports' error counters have not been read since
     unanswering: set[str] = set()  # silent since a failed reset or wake
     since: dict[str, tuple[bool, float]] = {}  # by listed device: its health, and the wall-clock time it began
+    work: dict[str, Work] = {}
+    catalogs: dict[str, dict[str, TypeFacts]] = {}  # by GPU model and vGPU type name
 
 
 class Cordon(Struct, frozen=True):

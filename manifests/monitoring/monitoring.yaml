@@ -96,7 +96,7 @@ spec:
               VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
             runbook: docs/runbooks.md#replacing-a-card
         - alert: GPUFailedWhileIdle
-          expr: max by (node, gpu, reason) (deviceplugin_card_problem{reason!~"card-missing|card-idle"})
+          expr: max by (node, gpu, reason) (deviceplugin_card_problem{reason!~"card-missing|card-idle|not-as-declared"})
           for: 2m
           labels: {severity: warning}
           annotations:
@@ -117,6 +117,17 @@ spec:
               {{- range query (printf "group by (holder_namespace, holder_vm) (deviceplugin_device_holder{node='%s',gpu='%s',holder_vm!=''})" $labels.node $labels.gpu) }}
               VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
             runbook: docs/runbooks.md#a-card-serves-nothing
+        - alert: GPUNotAsDeclared
+          expr: max by (node, gpu, reason) (deviceplugin_card_problem{reason="not-as-declared"})
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Card {{ $labels.gpu }} on {{ $labels.node }} is not as the configuration declares"
+            description: >-
+              Card {{ $labels.gpu }} on {{ $labels.node }} differs from its rule, and nothing is changing that ({{ $labels.reason }}).
+              {{- range query (printf "group by (holder_namespace, holder_vm) (deviceplugin_device_holder{node='%s',gpu='%s',holder_vm!=''})" $labels.node $labels.gpu) }}
+              VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
+            runbook: docs/runbooks.md#a-card-is-not-as-declared
         - alert: GPUFlapping
           expr: >-
             max by (node, gpu) (max_over_time(deviceplugin_device_finding{reason="held-down"}[30m]))

@@ -9,7 +9,7 @@ import yaml
 from tests.cluster import kube
 from tests.cluster.kube import NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, soon
 from tests.compat.conftest import RELEASES
-from tests.rig import GPU_A, GPU_B, H100, T4
+from tests.rig import GPU_A, GPU_B, H100, L40S_4Q, T4, T4_2Q
 
 ON_THE_SIMULATOR = {
     "extraEnv": [{"name": "DEVICEPLUGIN_ROOT", "value": "/sim"}],
@@ -53,6 +53,7 @@ def test_the_released_chart_upgrades_and_splits_into_node_groups_under_a_running
     helm("install", "first", tmp_path / "manifests/chart", "--set=namespace=gpus")
     # That chart has no values for extra volumes.
     patch = yaml.safe_load((tmp_path / "manifests/simulated/plugin.yaml").read_text())["spec"]
+    del patch["template"]["spec"]["nodeSelector"]
     kubectl("patch", "-n", "gpus", f"ds/{PLUGIN}", "-p", json.dumps({"spec": patch}))
     rolled_out("gpus")
     expect(T4, 2, 2)
@@ -83,3 +84,25 @@ def test_the_simulated_overlay_takes_another_preset(tmp_path):
     kubectl("apply", "-k", overlay(tmp_path, "simulated", configMapGenerator=[generator]))
     expect(H100, 8, 8)
     assert len(Launcher("hgx", H100, 8).running().device_ids().split(",")) == 8
+
+
+def test_a_change_to_the_cards_rolls_out_through_the_configmap_under_a_running_pod():
+    def declare(first):
+        rules = [{"match": {"address": GPU_A}, **first}, {"match": {"pciId": "26b9"}, "vgpus": {"NVIDIA L40S-4Q": 2}}]
+        kube.configure(json.dumps({"provision": "on", "cards": rules, "timings": {"kubeletWarmUp": "3s"}}))
+
+    kubectl("apply", "-k", "manifests/simulated-provisioning")
+    for name in ("gpu-simulator", PLUGIN):
+        rolled_out(NAMESPACE, name)
+    declare({"vgpus": {"GRID T4-2Q": 4}})
+    expect(T4_2Q, 4, 4)
+    expect(L40S_4Q, 2, 2)
+    launcher = Launcher("desktop", T4_2Q).running()
+    declare({"use": "passthrough"})
+    expect(T4_2Q, 4, 1)
+    soon(lambda: "waits for VM default/desktop" in gpus("plan").stdout)
+    assert launcher.status()["phase"] == "Running" and kube.devices()[launcher.device_ids()]["healthy"]
+    launcher.delete()
+    expect(T4, 1, 1)
+    assert Launcher("whole", T4).running().device_ids() == GPU_A
+    soon(lambda: "from nvidia to vfio-pci" in kubectl("get", "events", "--field-selector=reason=GPUProvisioning"))

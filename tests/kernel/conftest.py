@@ -19,7 +19,8 @@ def running():
     names = FakeNode.create(rig.directory / "names").root / "usr/pci.ids"
     del rig.environment["DEVICEPLUGIN_INTERVAL"]
     rig.kubelet.start()
-    rig.start(f"--pci-ids={names}", "--forget-after=1h", config=EVENTS_ONLY)
+    rig.flags = f"--pci-ids={names}", "--forget-after=1h"
+    rig.start(*rig.flags, config=EVENTS_ONLY)
     yield rig
     rig.close()
 

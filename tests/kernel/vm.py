@@ -75,6 +75,11 @@ class Vm:
         self._errors.close()
         shutil.rmtree(self._dev)
 
+    def has_its_device(self):
+        """QEMU unplugs a device that the kernel asks to have back."""
+        asked = "Relaying device request" in subprocess.check_output(["/run/busybox", "dmesg"], text=True)[-2000:]
+        return not asked and any(one["slot"] == _SLOT for one in self._ask("query-pci")[0]["devices"])
+
     def _complaints(self):
         return os.pread(self._errors.fileno(), 4096, 0).decode().strip()
 

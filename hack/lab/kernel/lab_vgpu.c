@@ -60,10 +60,16 @@ static void vgpu_remove(struct mdev_device *mdev)
 	remove_vgpu(&mdev->dev);
 }
 
+static ssize_t describe(struct mdev_type *type, char *text)
+{
+	return sysfs_emit(text, "num_heads=4, frl_config=60, max_instance=%d\n", strcmp(type->sysfs_name, "230") ? 8 : 16);
+}
+
 static struct mdev_driver vgpu_driver = {
 	.device_api = VFIO_DEVICE_API_PCI_STRING,
 	.driver = { .name = "nvidia-vgpu-vfio", .owner = THIS_MODULE },
 	.max_instances = 16,
+	.show_description = describe,
 	.probe = vgpu_probe,
 	.remove = vgpu_remove,
 };

@@ -1,0 +1,108 @@
+"""The calls to NVML that provisioning makes, inside the writer. These, unlike the health checks, change the card."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml as nvml
+
+from deviceplugin.host.nvml import queries
+from deviceplugin.host.writer.steps import MIG, MIXED, SetInstances, SetMode, StepFailed, Surveyed
+from deviceplugin.model import TypeFacts
+
+_NO_PROFILE = 0xFFFFFFFF
+_MAX_INSTANCES = 64
+
+
+@contextlib.contextmanager
+def _opened(library: str | None, gpu: str) -> Iterator[Any]:
+    """Closed again after each step, because sriov-manage needs the GPU closed."""
+    if library is None:
+        raise StepFailed("it needs NVML, which is off or was not found")
+    try:
+        queries.start(library)
+        try:
+            yield queries.handle_of(gpu)
+        finally:
+            queries.stop()
+    except (nvml.NVMLError, OSError) as error:
+        raise StepFailed(f"NVML: {error}") from error
+
+
+def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except (nvml.NVMLError_NotSupported, nvml.NVMLError_FunctionNotFound, nvml.NVMLError_InvalidArgument):
+        return None
+
+
+def _mode(handle: Any, mode: str) -> bool | None:
+    if mode == MIG:
+        modes = _if_supported(nvml.nvmlDeviceGetMigMode, handle)
+        return None if modes is None else bool(modes[0])
+    mixed = _if_supported(nvml.nvmlDeviceGetVgpuHeterogeneousMode, handle)
+    return None if mixed is None else bool(mixed)
+
+
+def survey(library: str, gpu: str) -> Surveyed:
+    try:
+        with _opened(library, gpu) as handle:
+            types = {}
+            for type_id in _if_supported(nvml.nvmlDeviceGetSupportedVgpus, handle) or ():
+                most = _if_supported(nvml.nvmlVgpuTypeGetMaxInstances, handle, type_id)
+                profile = _if_supported(nvml.nvmlVgpuTypeGetGpuInstanceProfileId, type_id)
+                facts = TypeFacts(str(type_id), most or None, None if profile == _NO_PROFILE else profile)
+                types[nvml.nvmlVgpuTypeGetName(type_id)] = facts
+            return Surveyed(types, _mode(handle, MIG), _mode(handle, MIXED))
+    except StepFailed as error:
+        return Surveyed(nvml_problem=str(error))
+
+
+def take(library: str | None, step: SetMode | SetInstances) -> None:
+    with _opened(library, step.address) as handle:
+        _set_mode(handle, step) if isinstance(step, SetMode) else _set_instances(handle, step)
+
+
+def _set_mode(handle: Any, step: SetMode) -> None:
+    if _mode(handle, step.mode) != step.on:
+        (nvml.nvmlDeviceSetMigMode if step.mode == MIG else nvml.nvmlDeviceSetVgpuHeterogeneousMode)(handle, step.on)
+    if _mode(handle, step.mode) != step.on:
+        # We reset no GPU: that has been seen to hang a host.
+        raise StepFailed(f"{step.mode} did not change; an Ampere card needs a GPU reset or a reboot for MIG")
+
+
+def _listed(call: Callable[..., Any], owner: Any, profile: int, kind: Any) -> list[Any]:
+    found, count = (kind * _MAX_INSTANCES)(), ctypes.c_uint()
+    call(owner, profile, found, ctypes.byref(count))
+    return list(found[: count.value])
+
+
+def _instances(handle: Any) -> Iterator[tuple[Any, Any]]:
+    for index in range(nvml.NVML_GPU_INSTANCE_PROFILE_COUNT):
+        if profile := _if_supported(nvml.nvmlDeviceGetGpuInstanceProfileInfo, handle, index, 1):
+            for instance in _listed(nvml.nvmlDeviceGetGpuInstances, handle, profile.id, nvml.c_nvmlGpuInstance_t):
+                yield instance, nvml.nvmlGpuInstanceGetInfo(instance)
+
+
+def _compute_profiles(instance: Any) -> list[Any]:
+    ask, shared = nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo, nvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    indexes = range(nvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
+    return [profile for index in indexes if (profile := _if_supported(ask, instance, index, shared, 1))]
+
+
+def _set_instances(handle: Any, step: SetInstances) -> None:
+    """Free instances are all made anew, in the order given, so that no hole keeps a large one out."""
+    for instance, info in list(_instances(handle)):
+        if info.id not in step.keep:
+            for profile in _compute_profiles(instance):
+                listing = nvml.nvmlGpuInstanceGetComputeInstances, instance, profile.id, nvml.c_nvmlComputeInstance_t
+                for compute in _listed(*listing):
+                    nvml.nvmlComputeInstanceDestroy(compute)
+            nvml.nvmlGpuInstanceDestroy(instance)
+    for profile_id in step.profiles:
+        instance = nvml.nvmlDeviceCreateGpuInstance(handle, profile_id)
+        if whole := max(_compute_profiles(instance), key=lambda profile: profile.sliceCount, default=None):
+            nvml.nvmlGpuInstanceCreateComputeInstance(instance, whole.id)
+    if sorted(info.profileId for _, info in _instances(handle) if info.id not in step.keep) != sorted(step.profiles):
+        raise StepFailed("NVML does not list the instances that it made")

@@ -1,0 +1,1 @@
+"""The one writer to the host, which provisioning and repair share. It runs as a helper process."""

@@ -1,0 +1,186 @@
+"""How each step is taken, and read back. Any of these writes can block for ever."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from deviceplugin.files import exists
+from deviceplugin.host import sysfs
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import NVIDIA_DRIVER
+from deviceplugin.host.vgpu_types import parse_creatable
+from deviceplugin.host.writer import programs, steps
+from deviceplugin.host.writer.steps import StepFailed
+
+_SETTLE = 2.0
+_NO_OVERRIDE = ("", "(null)")
+
+
+def _expect(condition: Callable[[], object], otherwise: str) -> None:
+    deadline = time.monotonic() + _SETTLE
+    while not condition():
+        if time.monotonic() > deadline:
+            raise StepFailed(otherwise)
+        time.sleep(0.02)
+
+
+def _has_room(step: steps.CreateVgpu, is_listed: Callable[[], bool]) -> bool:
+    """The room that the step before has made may take a moment to show."""
+    if step.if_room:
+        return is_listed()
+    _expect(is_listed, f"{step.parent} has no room for a {step.name}")
+    return True
+
+
+def _text(path: Path) -> str:
+    return path.read_text(errors="replace").strip()
+
+
+class Actions:
+    """`say` gets each write before it is made."""
+
+    def __init__(self, paths: HostPaths, driver_root: Path, library: str | None, say: Callable[[str], None]) -> None:
+        self._paths = paths
+        self._roots = programs.roots(paths, driver_root)
+        self._library = library
+        self._say = say
+
+    def take(self, step: steps.Step) -> None:
+        """Raises StepFailed or OSError."""
+        match step:
+            case steps.Load(driver):
+                self._load(driver)
+            case steps.Bind():
+                self._bind(step)
+            case steps.Remove(address):
+                self._remove(address)
+            case steps.Rescan(bridge, bus):
+                # The bridge's own `rescan` would scan the bus it sits on, with all its neighbours.
+                self._write(self._paths.pci_devices / bridge / "pci_bus" / bus / "rescan", "1")
+            case steps.SetVfs(address, on):
+                self._set_vfs(address, on)
+            case steps.CreateVgpu():
+                self._create_mdev(step, step.uuid) if step.uuid else self._set_type(step)
+            case steps.DeleteVgpu(vgpu, _, is_mdev):
+                self._delete_mdev(vgpu) if is_mdev else self._write_type(vgpu, "0")
+            case steps.SetMode() | steps.SetInstances():
+                from deviceplugin.host.nvml import setup
+
+                self._say(f"ask NVML to {step}")
+                setup.take(self._library, step)
+
+    def _write(self, path: Path, value: str) -> None:
+        self._say(f"write {value or 'an empty line'} to {path}")
+        try:
+            with open(path, "wb", buffering=0) as file:
+                file.write(f"{value}\n".encode())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from error
+
+    def _driver_of(self, address: str) -> str | None:
+        return sysfs.link_name(f"{self._paths.pci_devices}/{address}/driver")
+
+    def _directory_of(self, driver: str) -> str | None:
+        """A module's driver has its name, with underscores or with hyphens."""
+        names = (driver, driver.replace("_", "-"))
+        return next((name for name in names if exists(self._paths.pci_drivers / name / "bind")), None)
+
+    def _load(self, driver: str) -> None:
+        if not self._directory_of(driver):
+            module = NVIDIA_DRIVER if driver.startswith(NVIDIA_DRIVER) else driver  # which has the NVSwitch driver too
+            self._say(f"run modprobe {module}")
+            _, said = programs.run(self._roots, programs.MODPROBE, "--", module)
+            _expect(lambda: self._directory_of(driver), f"{driver} is not loaded: {said}")
+
+    def _remove(self, address: str) -> None:
+        driver, device = self._driver_of(address), self._paths.pci_devices / address
+        if driver and not sysfs.is_vfio_driver(driver):
+            raise StepFailed(f"{driver} has claimed {address}")
+        self._write(device / "remove", "1")
+        _expect(lambda: not exists(device), f"{address} is still there")
+
+    def _bind(self, step: steps.Bind) -> None:
+        address, device = step.address, self._paths.pci_devices / step.address
+        _expect((device / "driver_override").exists, f"{address} did not come back")
+        if _text(device / "device") != f"0x{step.pci_id}":
+            raise StepFailed(f"{address} is now another model")
+        wanted, driver = step.driver and (self._directory_of(step.driver) or step.driver), self._driver_of(address)
+        if driver == wanted:
+            return
+        override = _text(device / "driver_override")
+        if driver not in (None, step.leaves) or not (step.overrules or override in (*_NO_OVERRIDE, wanted)):
+            raise StepFailed(f"{driver or override} has claimed {address}")
+        # First, so that no other driver can take it in between.
+        self._write(device / "driver_override", wanted or "")
+        if driver:
+            with self._unbind_lock(address):
+                self._write(self._paths.pci_drivers / driver / "unbind", address)
+                _expect(lambda: self._driver_of(address) != driver, f"{address} did not leave {driver}")
+        if wanted is None:
+            self._write(self._paths.sys / "bus/pci/drivers_probe", address)
+            return
+        if self._driver_of(address) != wanted:
+            self._write(self._paths.pci_drivers / wanted / "bind", address)
+        _expect(lambda: self._driver_of(address) == wanted, f"{address} did not bind")
+        if not sysfs.is_vfio_driver(wanted):
+            self._clear_override(address)
+
+    def _clear_override(self, address: str) -> None:
+        """It would keep sriov-manage from lending the card to pci-pf-stub."""
+        if _text(override := self._paths.pci_devices / address / "driver_override") not in _NO_OVERRIDE:
+            self._write(override, "")
+
+    @contextlib.contextmanager
+    def _unbind_lock(self, address: str) -> Iterator[None]:
+        """The vGPU host driver grants it only for an idle GPU, and then lets nobody open that."""
+        lock = self._paths.proc / "driver/nvidia/gpus" / address / "unbindLock"
+        if exists(lock):
+            self._write(lock, "1")
+            if _text(lock) != "1":
+                raise StepFailed(f"NVIDIA's driver says that {address} is in use")
+        try:
+            yield
+        finally:
+            if self._driver_of(address) == NVIDIA_DRIVER and exists(lock):
+                self._write(lock, "0")
+
+    def _set_vfs(self, address: str, on: bool) -> None:
+        def is_done() -> bool:
+            vfs = [vf.resolve().name for vf in (self._paths.pci_devices / address).glob("virtfn*")]
+            return bool(vfs) == on and all(self._driver_of(one) == NVIDIA_DRIVER for one in (address, *vfs))
+
+        if not is_done():
+            self._clear_override(address)
+            self._say(f"run sriov-manage {'-e' if on else '-d'} {address}")
+            # Some releases exit 0 after failing, so only the result counts.
+            status, said = programs.run(self._roots, programs.SRIOV_MANAGE, "-e" if on else "-d", address)
+            _expect(is_done, f"sriov-manage exited with {status} and did not do it: {said or 'it said nothing'}")
+
+    def _create_mdev(self, step: steps.CreateVgpu, uuid: str) -> None:
+        mdev = self._paths.mdev_devices / uuid
+        of_type = self._paths.pci_devices / step.parent / "mdev_supported_types" / step.type_id
+        if not exists(mdev):
+            if not _has_room(step, lambda: _text(of_type / "available_instances") != "0"):
+                return
+            self._write(of_type / "create", uuid)
+        _expect(lambda: exists(mdev / "iommu_group"), f"the mdev {uuid} did not appear")
+
+    def _delete_mdev(self, uuid: str) -> None:
+        if exists(mdev := self._paths.mdev_devices / uuid):
+            self._write(mdev / "remove", "1")
+            _expect(lambda: not exists(mdev), f"the mdev {uuid} is still there")
+
+    def _set_type(self, step: steps.CreateVgpu) -> None:
+        files = self._paths.pci_devices / step.parent / "nvidia"
+        listed = files / "creatable_vgpu_types"
+        if (current := _text(files / "current_vgpu_type")) not in ("0", step.type_id):
+            raise StepFailed(f"{step.parent} has been given type {current}")
+        if current == "0" and _has_room(step, lambda: int(step.type_id) in parse_creatable(_text(listed))):
+            self._write_type(step.parent, step.type_id)
+
+    def _write_type(self, vf: str, type_id: str) -> None:
+        file = self._paths.pci_devices / vf / "nvidia/current_vgpu_type"
+        if _text(file) != type_id:
+            self._write(file, type_id)
+            _expect(lambda: _text(file) == type_id, f"{vf} did not take type {type_id}")

@@ -1,0 +1,48 @@
+"""Drives the writer. There is one at a time on a node, even across restarts."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from deviceplugin.host.child import ChildError, ChildSlot
+from deviceplugin.host.writer import steps
+
+
+class Outcome(NamedTuple):
+    """At most one of the last three is set."""
+
+    done: int = 0  # steps
+    failure: str | None = None
+    in_use_by: str | None = None
+    surveyed: steps.Surveyed | None = None
+
+
+def writer_slot(state_dir: Path, lock: str = "repair.lock") -> ChildSlot:
+    """The lock keeps its name from release 0.1.0, whose repair may be stuck in the kernel still."""
+    return ChildSlot("deviceplugin.host.writer", state_dir / lock)
+
+
+async def give(slot: ChildSlot, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
+    outcome = Outcome()
+    try:
+        async for line in slot.lines([msgspec.json.encode(order).decode()], deadline):
+            try:
+                answer = msgspec.json.decode(line, type=steps.Answer)
+            except (msgspec.DecodeError, UnicodeError):
+                continue  # NVML prints to standard output too
+            match answer:
+                case steps.Wrote(what):
+                    on_write(what)
+                case steps.Done():
+                    outcome = outcome._replace(done=outcome.done + 1)
+                case steps.Failed(why):
+                    outcome = outcome._replace(failure=why)
+                case steps.InUse(by):
+                    outcome = outcome._replace(in_use_by=by)
+                case steps.Surveyed():
+                    outcome = outcome._replace(surveyed=answer)
+    except ChildError as error:
+        return Outcome(outcome.done, f"the helper {error}")
+    return outcome

@@ -1,0 +1,197 @@
+"""What the writer can be asked to do, and what it answers. A step that has been done already does nothing."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import ClassVar
+
+from msgspec import Struct
+
+from deviceplugin.model import TypeFacts
+from deviceplugin.text import some
+
+
+class _Step(Struct, frozen=True, tag=True):
+    kind: ClassVar[str]
+
+    @property
+    def tears_down(self) -> bool:
+        return False
+
+    def words(self) -> tuple[str, str, str]:
+        """What comes before its subject, the subject, and what comes after."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return summary([self])
+
+
+class Load(_Step, frozen=True):
+    driver: str
+    kind = "load"
+
+    def words(self) -> tuple[str, str, str]:
+        return "load", self.driver, ""
+
+
+class Bind(_Step, frozen=True):
+    """With no `driver`, the function goes to whichever the kernel picks."""
+
+    address: str
+    pci_id: str
+    driver: str | None
+    leaves: str | None = None  # the only driver that it may be taken from
+    overrules: bool = False  # another driver's name in driver_override
+    kind = "bind"
+
+    @property
+    def tears_down(self) -> bool:
+        return self.leaves is not None
+
+    def words(self) -> tuple[str, str, str]:
+        to = f"to {self.driver or 'its own driver'}"
+        return ("move", self.address, f"from {self.leaves} {to}") if self.leaves else ("bind", self.address, to)
+
+
+class Remove(_Step, frozen=True):
+    address: str
+    kind = "remove"
+
+    @property
+    def tears_down(self) -> bool:
+        return True
+
+    def words(self) -> tuple[str, str, str]:
+        return "remove", self.address, ""
+
+
+class Rescan(_Step, frozen=True):
+    bridge: str
+    bus: str
+    kind = "rescan"
+
+    def words(self) -> tuple[str, str, str]:
+        return "rescan below", self.bridge, ""
+
+
+class SetVfs(_Step, frozen=True):
+    address: str
+    on: bool
+    kind = "set-vfs"
+
+    @property
+    def tears_down(self) -> bool:
+        return not self.on
+
+    def words(self) -> tuple[str, str, str]:
+        return f"{'enable' if self.on else 'disable'} the VFs of", self.address, ""
+
+
+class CreateVgpu(_Step, frozen=True):
+    """An mdev if it has a `uuid`, and otherwise a VF's type."""
+
+    parent: str
+    type_id: str
+    name: str
+    uuid: str | None = None
+    if_room: bool = False  # a full card is no failure
+    kind = "create-vgpu"
+
+    def words(self) -> tuple[str, str, str]:
+        return (
+            f"create {self.name} {'as' if self.uuid else 'on'}",
+            self.uuid or self.parent,
+            "if there is room" * self.if_room,
+        )
+
+
+class DeleteVgpu(_Step, frozen=True):
+    id: str
+    name: str
+    is_mdev: bool
+    kind = "delete-vgpu"
+
+    @property
+    def tears_down(self) -> bool:
+        return True
+
+    def words(self) -> tuple[str, str, str]:
+        return f"delete {self.name}", self.id, ""
+
+
+class SetMode(_Step, frozen=True):
+    address: str
+    mode: str  # MIG or MIXED
+    on: bool
+    kind = "set-mode"
+
+    def words(self) -> tuple[str, str, str]:
+        return f"turn {self.mode} {'on' if self.on else 'off'} for", self.address, ""
+
+
+class SetInstances(_Step, frozen=True):
+    """Leaves the MIG instances in `keep`, and a free one for each of `profiles`."""
+
+    address: str
+    keep: tuple[int, ...]
+    profiles: tuple[int, ...]
+    kind = "set-mig-instances"
+
+    def words(self) -> tuple[str, str, str]:
+        return f"leave {len(self.keep) + len(self.profiles)} MIG instances on", self.address, ""
+
+
+MIG, MIXED = "MIG", "mixed sizes"
+
+Step = Load | Bind | Remove | Rescan | SetVfs | CreateVgpu | DeleteVgpu | SetMode | SetInstances
+
+
+def summary(steps: Iterable[_Step]) -> str:
+    runs = groupby((step.words() for step in steps), key=lambda words: words[::2])
+    return ", ".join(
+        f"{before} {some((words[1] for words in run), 2)} {after}".strip() for (before, after), run in runs
+    )
+
+
+class Order(Struct, frozen=True):
+    """The writer makes sure that nothing uses the card, and then takes the steps. With `survey` it only reads."""
+
+    root: str
+    dev: str
+    driver_root: str
+    card: str
+    steps: tuple[Step, ...] = ()
+    library: str | None = None  # NVML's
+    only_look: bool = False
+    survey: bool = False
+
+
+class Wrote(Struct, tag=True):
+    what: str
+
+
+class Done(Struct, tag=True):
+    """With the next step."""
+
+
+class Failed(Struct, tag=True):
+    why: str
+
+
+class InUse(Struct, tag=True):
+    by: str
+
+
+class Surveyed(Struct, tag=True):
+    """What a card on NVIDIA's driver says of itself. A mode is None if NVML cannot say."""
+
+    types: dict[str, TypeFacts] = {}
+    mig: bool | None = None
+    mixed: bool | None = None
+    nvml_problem: str = ""
+
+
+Answer = Wrote | Done | Failed | InUse | Surveyed
+
+
+class StepFailed(Exception):
+    """Inside the writer."""

@@ -1,0 +1,57 @@
+"""Asks a card on NVIDIA's driver which vGPU types it has, and how many of each fit. It only reads."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from deviceplugin.files import unless_absent
+from deviceplugin.host import sysfs
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.vgpu_types import parse_creatable
+from deviceplugin.host.writer.steps import Surveyed
+from deviceplugin.model import TypeFacts
+
+
+def survey(paths: HostPaths, card: str, library: str | None) -> Surveyed:
+    said = Surveyed(nvml_problem="NVML is off, or was not found")
+    if library:
+        from deviceplugin.host.nvml import setup
+
+        said = setup.survey(library, card)
+    gpu = paths.pci_devices / card
+    vfs = sorted(gpu.glob("virtfn*"))
+    mdev_types = next(filter(None, map(_mdev_types, (gpu, *vfs))), {})
+    for name, facts in (mdev_types or _vf_types(vfs, said.types)).items():
+        known = said.types.get(name, facts)
+        said.types[name] = replace(known, id=facts.id, most=known.most or facts.most)
+    return said
+
+
+def _text(path: Path) -> str:
+    with unless_absent():
+        return path.read_text(errors="replace").strip("\0 \t\r\n")
+    return ""
+
+
+def _mdev_types(parent: Path) -> dict[str, TypeFacts]:
+    found = {}
+    for type_id in sysfs.names(parent / "mdev_supported_types"):
+        of_type = parent / "mdev_supported_types" / type_id
+        most = re.search(r"max_instance=([0-9]+)", _text(of_type / "description"))
+        found[_text(of_type / "name")] = TypeFacts(type_id, int(most[1]) if most else None)
+    return found
+
+
+def _vf_types(vfs: list[Path], known: dict[str, TypeFacts]) -> dict[str, TypeFacts]:
+    """No file gives a limit. But a card with one type, which a free VF can no longer take, is at its limit."""
+    types = {vf: type_id for vf in vfs if (type_id := _text(vf / "nvidia/current_vgpu_type"))}
+    free = next((vf for vf, type_id in types.items() if type_id == "0"), None)
+    creatable = parse_creatable(_text(free / "nvidia/creatable_vgpu_types")) if free else {}
+    found = {name: TypeFacts(str(type_id)) for type_id, name in creatable.items()}
+    counts = Counter(type_id for type_id in types.values() if type_id != "0")
+    for type_id, count in counts.items() if len(counts) == 1 else ():
+        if int(type_id) not in creatable and all(facts.id != type_id for facts in known.values()):
+            found[type_id] = TypeFacts(type_id, count)  # under its number, since nothing here says its name
+    return found

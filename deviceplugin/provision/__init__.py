@@ -1,0 +1,1 @@
+"""What it takes to bring a card to its rule under `cards`. It writes nothing itself."""

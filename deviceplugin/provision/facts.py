@@ -1,0 +1,63 @@
+"""All that a card's plan may go by."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
+from deviceplugin.host.sysfs import is_vfio_driver
+from deviceplugin.host.writer.steps import Surveyed
+from deviceplugin.model import Device, TypeFacts
+from deviceplugin.state.format import Target
+
+PASSTHROUGH, VGPU, HOST = "passthrough", "vgpu", "host"
+_FIRST_WITH_VFS = "2000"  # from Ampere on, a vGPU lives on a VF
+
+
+class Refusal(Exception):
+    """The card cannot be what is asked."""
+
+
+class NotYet(Refusal):
+    """As things stand. That can change with no help."""
+
+
+class Facts(NamedTuple):
+    """Of one card."""
+
+    gpu: Function
+    seen: Snapshot
+    vgpus: list[Device]
+    catalog: Mapping[str, TypeFacts]  # by name; empty if no card of its model has been on NVIDIA's driver
+    surveyed: Surveyed
+    node_name: str
+
+    @property
+    def vfs(self) -> list[Function]:
+        return [function for _, function in sorted(self.seen.functions.items()) if function.physfn]
+
+    @property
+    def physical(self) -> list[Function]:
+        """Of the card's own functions, an audio or USB one included."""
+        return [function for _, function in sorted(self.seen.functions.items()) if not function.physfn]
+
+    @property
+    def on_nvidia(self) -> bool:
+        return self.gpu.driver == NVIDIA_DRIVER
+
+    @property
+    def needs_vfs(self) -> bool:
+        return self.gpu.sriov_capable and not self.gpu.mdev_capable and self.gpu.pci_id >= _FIRST_WITH_VFS
+
+    @property
+    def parents(self) -> list[Function]:
+        """The functions that vGPUs are made on."""
+        return [one for one in (self.gpu, *self.vfs) if one.mdev_capable or one.vgpu_type is not None]
+
+    def as_target(self) -> Target | None:
+        """What it is set up for now."""
+        if is_vfio_driver(self.gpu.driver):
+            return Target(PASSTHROUGH, driver=self.gpu.driver)
+        types = [one.vgpu_type or one.vgpu_type_id or "" for one in self.vgpus]
+        if types:
+            return Target(VGPU, {name: types.count(name) for name in types})
+        return Target(HOST, driver=self.gpu.driver) if self.gpu.driver else None

@@ -1,0 +1,70 @@
+"""The rules by which NVIDIA's driver gives out a card's room, as its open source and its guide have them."""
+
+from pathlib import Path
+
+from deviceplugin.host import sysfs
+from deviceplugin.sim.hardware import gigabytes_of, memory_of, most_of, profile_of, slices_of
+from deviceplugin.sim.node import FakeNode
+from deviceplugin.sim.nvml import controls_of
+from deviceplugin.sim.tree import write
+
+
+def _number(path: Path) -> int | None:
+    text = path.read_text().strip() if path.exists() else ""
+    return int(text) if text else None
+
+
+class VgpuHost:
+    """One card on NVIDIA's driver. Its modes and MIG instances are the stand-in NVML's files."""
+
+    def __init__(self, node: FakeNode, card: str) -> None:
+        self._node = node
+        self._card = card
+        self._controls = controls_of(node)
+        self._parents = [card, *node.vfs(card)]
+
+    def _vgpus(self) -> list[tuple[str, str, Path]]:
+        """Each one's parent, type and directory."""
+        node, found = self._node, []
+        for parent in self._parents:
+            directory = node.directory(parent)
+            for mdev in node.mdevs(parent):
+                found.append((parent, (directory / mdev / "mdev_type/name").read_text().strip(), directory / mdev))
+            if type_id := _number(directory / "nvidia/current_vgpu_type"):
+                found.append((parent, node.part(parent).vgpu_types[type_id], directory))
+        return found
+
+    def free_instance(self, name: str) -> int | None:
+        used = {_number(directory / "nvidia/gpu_instance_id") for _, _, directory in self._vgpus()}
+        files = sorted(self._controls.glob(f"{self._card}.instance-*")) if slices_of(name) else ()
+        ids = (int(file.name.rpartition("-")[2]) for file in files if _number(file) == profile_of(name))
+        return next((one for one in ids if one not in used), None)
+
+    def room(self, parent: str, name: str) -> int:
+        vgpus, gpu, size = self._vgpus(), self._node.part(self._card), gigabytes_of(name)
+        sizes = [gigabytes_of(one) for _, one, _ in vgpus]
+        if slices_of(name) or _number(self._controls / f"{self._card}.mig"):
+            room = int(self.free_instance(name) is not None)
+        elif set(sizes) - {size} and not _number(self._controls / f"{self._card}.mixed"):
+            room = 0
+        else:
+            room = min((memory_of(gpu) - sum(sizes)) // size, most_of(gpu, name) - sizes.count(size))
+        return room if parent == self._card else min(room, all(one != parent for one, _, _ in vgpus))
+
+    def show_room(self) -> None:
+        for parent in self._parents:
+            part, directory = self._node.part(parent), self._node.directory(parent)
+            for type_id in sysfs.names(directory / "mdev_supported_types"):
+                room = self.room(parent, part.mdev_types[type_id])
+                write(directory / "mdev_supported_types" / type_id / "available_instances", str(room))
+            if (directory / "nvidia/current_vgpu_type").exists():
+                self._node.list_creatable(
+                    parent, {k: name for k, name in part.vgpu_types.items() if self.room(parent, name)}
+                )
+
+    def lose_set_up(self) -> None:
+        """At a rebind. MIG mode itself stays."""
+        for file in self._controls.glob(f"{self._card}.instance-*"):
+            file.unlink()
+        if (mixed := self._controls / f"{self._card}.mixed").exists():
+            write(mixed, "0")

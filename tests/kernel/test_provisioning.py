@@ -1,0 +1,83 @@
+"""Provisioning on a real kernel, with QEMU to say whether the result works."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.kernel import guest
+from tests.kernel.guest import ALONE, AUDIO_FUNCTION, SRIOV_HOST, VFS, VGPU_HOST, WITH_AUDIO
+from tests.kernel.lab import EVENTS_ONLY, assert_starts, switch_to, vm_in_pod
+from tests.rig import L40S_4Q, T4, T4_1Q, T4_2Q, eventually
+
+PASSTHROUGH, MDEVS, ON_VFS = "use: passthrough", "vgpus: {GRID T4-2Q: 2}", "vgpus: {NVIDIA L40S-4Q: max}"
+_PATIENCE = 600
+
+
+@pytest.fixture
+def rig(rig):
+    (tools := Path("/run/nvidia/driver/usr/lib/nvidia")).mkdir(parents=True, exist_ok=True)
+    shutil.copy("hack/lab/kernel/sriov-manage", tools)
+    yield rig
+    switch_to(rig, EVENTS_ONLY)
+
+
+def declare(rig, rules):
+    listed = ", ".join(f"{{match: {{address: '{address}'}}, {rule}}}" for address, rule in rules.items())
+    switch_to(rig, f"{{provision: on, cards: [{listed}], timings: {{kubeletWarmUp: 0, repairDeadline: 5m}}}}")
+
+
+def standing(rig):
+    return {card.address: card.provisioning for card in rig.status().cards if card.provisioning}
+
+
+def is_reached(rig):
+    found = standing(rig)
+    assert not any(one.is_problem for one in found.values()), found
+    return found and all(one.stage == "as-declared" for one in found.values())
+
+
+def provision(rig, rules):
+    declare(rig, rules)
+    eventually(lambda: is_reached(rig), timeout=_PATIENCE, every=1)
+
+
+def test_from_a_bare_node_to_vms_of_all_three_kinds_and_each_card_the_other_way(rig):
+    guest.set_vfs(0)
+    for address in (WITH_AUDIO, AUDIO_FUNCTION, ALONE, VGPU_HOST, SRIOV_HOST):
+        guest.unbind(address)
+    provision(rig, {WITH_AUDIO: PASSTHROUGH, VGPU_HOST: MDEVS, SRIOV_HOST: ON_VFS})
+    rig.expect(T4_2Q, 2, 2)
+    rig.expect(L40S_4Q, 2, 2)
+    assert guest.driver(ALONE) is None
+    for device in (WITH_AUDIO, min(rig.kubelet.healthy(T4_2Q)), VFS[0]):
+        assert_starts(rig, device)
+
+    provision(rig, {WITH_AUDIO: "vgpus: {GRID T4-1Q: 1}", SRIOV_HOST: PASSTHROUGH})
+    assert (guest.driver(SRIOV_HOST), guest.is_present(VFS[0])) == ("vfio-pci", False)
+    assert_starts(rig, eventually(lambda: rig.kubelet.healthy(T4_1Q)).pop())
+    provision(rig, {WITH_AUDIO: PASSTHROUGH})
+    assert_starts(rig, WITH_AUDIO)
+
+
+def test_it_waits_for_a_running_vm_even_after_its_pod_and_survives_kills_between_steps(rig):
+    def waits_for(whom):
+        eventually(lambda: whom in standing(rig)[ALONE].detail, timeout=_PATIENCE, every=1)
+
+    with vm_in_pod(rig, ALONE) as vm:
+        assert vm.failure is None
+        declare(rig, {ALONE: MDEVS})
+        waits_for(f"pod default/{ALONE}")
+        rig.kubelet.finish(ALONE)
+        waits_for(f"process {vm.pid} ")
+        assert guest.driver(ALONE) == "vfio-pci" and vm.has_its_device()
+    for write in ("vfio-pci/unbind", "nvidia-231/create"):
+        eventually(lambda write=write: rig.daemon.logs(write), timeout=_PATIENCE, every=0.05)
+        rig.daemon.kill()
+        rig.start(*rig.flags)
+    eventually(lambda: is_reached(rig), timeout=_PATIENCE, every=1)
+    rig.expect(T4_2Q, 2, 2)
+    assert_starts(rig, min(rig.kubelet.healthy(T4_2Q)))
+    provision(rig, {ALONE: PASSTHROUGH})
+    eventually(lambda: ALONE in rig.kubelet.healthy(T4))
+    assert_starts(rig, ALONE)
