@@ -63,12 +63,14 @@ def read_regular(path: Path | str, limit: int) -> bytes:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash or a power cut the file is the old one or the new one."""
+def write_atomically(path: Path, content: bytes, mode: int | None = None) -> None:
+    """After a crash or a power cut the file is the old one or the new one. With no `mode`, it is private."""
     draft = path.with_name(f".{path.name}.new")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(content)
+            if mode:
+                os.fchmod(file.fileno(), mode)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

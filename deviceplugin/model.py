@@ -10,6 +10,7 @@ from deviceplugin.addresses import first_function
 from deviceplugin.reasons import CARD_IDLE, NOT_AS_DECLARED, REASONS, Action, Nature, Severity, remedy_of
 
 COMPANION_CLASSES = {"0403": "audio", "0c03": "usb", "0c80": "ucsi"}
+OVER_DRA = "dra:"  # before a resource's name, for devices that are reported like any other and never listed
 # The API server cuts a generated pod name to fit, and keeps only its random end.
 _LAUNCHER, _GENERATED_NAME, _RANDOM_SUFFIX = "virt-launcher-", 63, 5
 
@@ -83,10 +84,14 @@ class Device(Struct, frozen=True, gc=False):
 class Holder(Struct, frozen=True, rename="camel"):
     """The pod that has a device, as far as that is known."""
 
-    source: Literal["pod-resources", "checkpoint", "allocate", "saved"]  # only pod-resources is certain
+    source: Literal["pod-resources", "checkpoint", "allocate", "saved", "dra"]
     namespace: str | None = None
     pod: str | None = None
     pod_uid: str | None = None
+
+    @property
+    def is_certain(self) -> bool:
+        return self.source in ("pod-resources", "dra")
 
     @property
     def vm(self) -> str | None:

@@ -253,6 +253,9 @@ CORDONED = _add(
 PROVISIONING = _add(
     "provisioning", Nature.PRECAUTION, _BAD, "daemon", "Its card is being set up for something else",
     "the end of that work", "Nothing, unless it waits for a VM that you can stop.")
+CHANGING_SIDES = _add(
+    "changing-sides", Nature.PRECAUTION, _BAD, "daemon", "Its card is moving to DRA, or back",
+    "the card becoming free", "Nothing, unless it waits for a VM that you can stop.")
 
 NO_GPU = _notice(
     "no-gpu", "The node has no NVIDIA GPU", "Check lspci -d 10de: on the node, and that the plugin sees /sys.")
@@ -282,7 +285,7 @@ LABELS_UNKNOWN = _notice(
 EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
 
 _CALLS_FOR = {
-    Action.NONE: (GROUP_IN_USE, CORDONED, PROVISIONING, EXCLUDED, CARD_REPLACED),
+    Action.NONE: (GROUP_IN_USE, CORDONED, PROVISIONING, CHANGING_SIDES, EXCLUDED, CARD_REPLACED),
     Action.BIND: (UNBOUND, GROUP_NOT_VIABLE, NO_DRIVER, HOST_DRIVER),
     Action.LOAD_MODULE: (NO_DEVICE_NODE, NO_IOMMU_BACKEND, NO_VFIO),
     Action.RESCAN: (GONE, CARD_MISSING),
@@ -313,4 +316,4 @@ def remedy_of(code: str, action: Action) -> str:
 def configurable(code: str) -> bool:
     """Xids have severities of their own, by number."""
     fixed = REASONS[code].nature in (Nature.STRUCTURAL, Nature.NOTICE)
-    return not fixed and code not in (CORDONED, PROVISIONING, XID_FATAL, XID_WARNING, NVLINK_FATAL)
+    return not fixed and code not in (CORDONED, PROVISIONING, CHANGING_SIDES, XID_FATAL, XID_WARNING, NVLINK_FATAL)

@@ -25,9 +25,11 @@ from deviceplugin.sim.kubelet import FakeKubelet
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
 from deviceplugin.sim.tree import write
+from hack import bench_dra
 from hack.process_tree import cpu_seconds, resident_mib
 from tests.fake_api import FakeApi
-from tests.rig import T4, T4_1Q, free_port
+from tests.fake_dra import NODE, FakeDra
+from tests.rig import T4, T4_1Q, eventually, free_port
 
 OURS = f"{shlex.quote(sys.executable)} -m deviceplugin run --root {{root}} --plugin-dir {{plugin_dir}}"
 GPUS, OTHER_FUNCTIONS, VGPUS_PER_GPU = 8, 300, 32
@@ -93,19 +95,25 @@ class Bench:
         self.kubelet.wait_for(lambda: all(self.kubelet.counts(name)[1] == count for name, count in counts), 60)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[tuple[int, float]]:
-        """Gives the plugin's PID, and the time it took to send complete lists."""
+    def started(self) -> Iterator[tuple[int, float]]:
+        """Gives the plugin's PID, and when it was started."""
         self.kubelet.restart()
         environment = os.environ | {"KUBECONFIG": str(self.node.root / "kubeconfig")}
         with (self.node.root / "log").open("wb") as log:
             started = time.perf_counter()
             process = subprocess.Popen(self.command, stdout=log, stderr=log, env=environment)
         try:
-            self.wait_until_whole()
-            yield process.pid, (max(plugin.listed_at for plugin in self.kubelet.plugins.values()) - started) * 1000
+            yield process.pid, started
         finally:
             process.terminate()
             process.wait()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[tuple[int, float]]:
+        """Gives the plugin's PID, and the time it took to send complete lists."""
+        with self.started() as (pid, started):
+            self.wait_until_whole()
+            yield pid, (max(plugin.listed_at for plugin in self.kubelet.plugins.values()) - started) * 1000
 
     def allocate(self) -> float:
         stub, ids = self.kubelet.plugins[self.resource].stub, sorted(self.kubelet.healthy(self.resource))
@@ -247,6 +255,23 @@ def slow_down(node: FakeNode, vfs: Iterable[str]) -> None:
         threading.Thread(target=answer, args=[fifo.replace(path)], daemon=True).start()
 
 
+def over_dra(gpus: int, vgpus: int) -> dict[str, float]:
+    """With every card served over DRA."""
+    with bench_for(OURS, gpus, vgpus) as bench:
+        root, passthrough = bench.node.root, [f"0000:{0x10 + n:02x}:00.0" for n in range(gpus)]
+        write(config := root / "config/config.yaml", "dra: {address: '*'}")
+        bench.command += ["--node-name", NODE, "--config", str(config)]
+        with FakeDra(root / "kubeconfig", bench.kubelet, root / "var/run/cdi") as dra, bench.started():
+            dra.register()
+            eventually(lambda: len(dra.names()), gpus + vgpus, every=0.5)
+            return {
+                "DRA: Prepare, ms": bench_dra.prepare(dra),
+                "DRA: a GPU's removal to the updated slice, ms": bench_dra.removal_to_slice(
+                    dra, bench.node, passthrough
+                ),
+            }
+
+
 def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict[str, tuple[float, float]]:
     with bench_for(OURS, gpus, 256, sriov=True) as bench, bench.running() as (pid, _):
         sriov_cpu, quiet = bench.at_rest(pid, idle)[IDLE_CPU], bench.logged_fault()
@@ -277,6 +302,8 @@ def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: boo
     for count in vgpus:
         with bench_for(command, gpus, count, sriov, full, spread) as bench:
             columns[count] = bench.measure(idle)
+        if command == OURS and not (full or sriov or spread):
+            columns[count] |= over_dra(gpus, count)
     click.echo(f"| vGPUs on the node | {' | '.join(map(str, columns))} |\n|---|{'---|' * len(columns)}")
     for row in columns[vgpus[0]]:
         click.echo(f"| {row} | {' | '.join(figure(column[row]) for column in columns.values())} |")

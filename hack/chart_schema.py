@@ -71,6 +71,7 @@ def chart_schema():
     groups = {"propertyNames": {"pattern": _LABEL}, "additionalProperties": _closed(of_a_pod, type="object")}
     of_the_release = {
         "namespace": {"type": "string", "pattern": _LABEL},
+        "draDriver": {"type": "string", "maxLength": 63, "pattern": r"^[a-z][-a-z0-9]*(\.[-a-z0-9]*[a-z0-9])+$"},
         "nameOverride": {"type": "string", "pattern": f"^$|{_LABEL}"},
         **dict.fromkeys(("createNamespace", "kubeApi", "admissionPolicy", "openshift", "monitoring"), switch),
         **dict.fromkeys(("podMonitorLabels", "ruleLabels"), strings),

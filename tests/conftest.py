@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
+from tests.fake_dra import serving_dra
 from tests.fleet_rig import Fleet
 from tests.rig import Rig
 
@@ -47,6 +48,12 @@ def operator_rig(scratch):
 def mixed(rig):
     presets.mixed(rig.node)
     return rig
+
+
+@pytest.fixture
+def dra(rig):
+    with serving_dra(rig) as other_side:
+        yield other_side
 
 
 @pytest.fixture

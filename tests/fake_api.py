@@ -8,7 +8,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.attempts.append(body)
@@ -19,8 +19,12 @@ class _Handler(BaseHTTPRequestHandler):
         if status == 200:
             self.server.writes.append((self.command, self.path.partition("?")[0], body))
         if "/nodes/" in self.path:  # the reply to a patch is the whole Node
-            body = body | {"metadata": {"name": "node", "labels": self.server.labels}}
-        answer = json.dumps(body if status == 200 else {"kind": "Status", "code": status, "message": "no"}).encode()
+            node = {"name": "node", "uid": "the-nodes-uid", "labels": self.server.labels}
+            body = {"metadata": node, "status": {"nodeInfo": {"containerRuntimeVersion": self.server.runtime}}}
+        self.reply(status, body if status == 200 else {"kind": "Status", "code": status, "message": "no"})
+
+    def reply(self, status, body):
+        answer = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(answer)))
@@ -43,8 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
 class FakeApi(ThreadingHTTPServer):
     """With `tls`, a certificate, its key and the CA that the client is given, it speaks HTTPS."""
 
-    def __init__(self, kubeconfig, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, kubeconfig, tls=None, handler=Handler):
+        super().__init__(("127.0.0.1", 0), handler)
         cluster = {"server": f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"}
         if tls:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -53,6 +57,7 @@ class FakeApi(ThreadingHTTPServer):
             cluster["certificate-authority"] = str(tls[2])
         self.writes, self.status, self.answering = [], 200, threading.Event()
         self.attempts, self.dripping, self.labels = [], False, {}
+        self.runtime = "containerd://2.1.4"
         self.refusals = []  # the statuses for the next events
         self.answering.set()
         config = {
@@ -74,4 +79,6 @@ class FakeApi(ThreadingHTTPServer):
         return [body for method, _, body in self.writes if method == "POST" and body["involvedObject"]["kind"] == kind]
 
     def condition(self):
-        return [body for _, path, body in self.writes if path.endswith("/status")][-1]["status"]["conditions"][0]
+        return [body for _, path, body in self.writes if path.endswith("/status") and body][-1]["status"]["conditions"][
+            0
+        ]

@@ -187,15 +187,22 @@ class Rig:
         self.daemons.append(Daemon(arguments, log, self.environment, self._prefix))
         return self.daemon
 
-    def start(self, *arguments, config=None):
+    def start(self, *arguments, config=None, dra=None):
         """Returns once the daemon is ready, and the kubelet has each of its lists."""
         if config is not None:
             self.configure(config)
         daemon = self.spawn(*arguments)
+        if dra:
+            dra.register()
         eventually(lambda: daemon.process.poll() is not None or daemon.get("/readyz")[0] == 200)
         assert daemon.process.poll() is None, daemon.log_path.read_text()
         plugins = self.kubelet.plugins
-        eventually(lambda: all(plugins[r.name].connected and plugins[r.name].lists for r in self.status().resources))
+
+        def has_each_list():
+            names = (one.name for one in self.status().resources if not one.name.startswith("dra:"))
+            return all(plugins[name].connected and plugins[name].lists for name in names)
+
+        eventually(has_each_list)
         return daemon
 
     def restart(self, *arguments):

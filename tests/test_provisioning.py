@@ -414,3 +414,10 @@ def test_the_fleet_plans_everywhere(fleet):
     assert [shown[name]["cards"][0]["stage"] for name in "ab"] == ["differs", "as-declared"]
     assert f"bind {GPU_A} to vfio-pci" in fleet.run("plan", candidate).stdout
     assert fleet.rigs["a"].node.driver(GPU_A) is None
+
+
+def test_the_drivers_unbind_lock_is_taken_first(live):
+    live.node.bind(GPU_B, NVIDIA)
+    write(live.node.paths.proc / "driver/nvidia/gpus" / GPU_B / "unbindLock", "0")
+    becomes(live, {GPU_B: PASSTHROUGH}, {"TU104GL_TESLA_T4": 1})
+    assert_in_order(live, "unbindLock", "nvidia/unbind", "vfio-pci/bind")

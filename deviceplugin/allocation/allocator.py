@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from deviceplugin.allocation import placement
-from deviceplugin.allocation.last_look import LastLook
-from deviceplugin.allocation.nodes import NodeFinder, NotReady
+from deviceplugin.allocation.gate import Gate, why_refused
+from deviceplugin.allocation.nodes import NotReady
 from deviceplugin.cards.holding import occupies_group
 from deviceplugin.discovery.names import variable
 from deviceplugin.health import checks
@@ -15,7 +15,6 @@ from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import ADMISSION_TAKES, Claim
 from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
 from deviceplugin.model import Finding, Kind, Offer
-from deviceplugin.reasons import Severity
 from deviceplugin.text import some
 
 
@@ -35,19 +34,17 @@ class Allocator:
         reread: Callable[[str], None] | None = None,
     ) -> None:
         self._engine = engine
-        self._finder = NodeFinder(paths)
-        self._last_look = LastLook(paths)
+        self._gate = Gate(engine.node, paths, reread or (lambda _: rescan()))
         self._reconsider = reconsider
         self._rescan = rescan
-        self._reread = reread or (lambda _: rescan())
         self._changed_lists_at = float("-inf")
 
     async def prepare(self, resource: str, containers: Sequence[Sequence[str]]) -> None:
         offers = {offer.device.id: offer for ids in containers for offer in (self._offer(resource, i) for i in ids)}
-        vfs = [offer.device for offer in offers.values() if offer.healthy and offer.device.kind is Kind.SRIOV]
-        if vfs and (found := await self._last_look.changed_type(vfs)):
-            self._reread(found.subject)
-            raise _refusal(offers[found.subject], [found])
+        try:
+            await self._gate.check_types([offer.device for offer in offers.values() if offer.healthy])
+        except NotReady as problem:
+            raise _refusal(offers[problem.finding.subject], [problem.finding]) from problem
 
     def allocate(self, resource: str, containers: Sequence[Sequence[str]]) -> list[Grant]:
         claims = self._engine.claims
@@ -65,6 +62,10 @@ class Allocator:
         except OSError as error:
             self._reconsider()
             raise Refused(f"the device cannot be checked: {trouble_from(error, None, 0).message}") from error
+        except NotReady as problem:
+            refusal = _refusal(self._engine.inventory.offers[problem.finding.subject], [problem.finding])
+            self._reconsider()
+            raise refusal from problem
         except Refused:
             self._reconsider()
             raise
@@ -123,7 +124,7 @@ class Allocator:
         device, offers = offer.device, self._engine.inventory.offers
         if device.is_companion:
             return []
-        members = [offers[i] for i in self._finder.group_members(device) if i in offers and i != device.id]
+        members = [offers[i] for i in self._gate.finder.group_members(device) if i in offers and i != device.id]
         return [member for member in members if occupies_group(self._engine.snapshot.functions.get(member.device.id))]
 
     def _check(self, offers: list[Offer], other_containers: list[Offer], mates: Mapping[str, list[Offer]]) -> None:
@@ -139,11 +140,7 @@ class Allocator:
                 if held and mate not in offers:
                     raise _refusal(offer, [checks.group_in_use(offer.device, mate.device.id)])
             self._check_knowable(offer, [mate for mate in mates[offer.listed_id] if mate not in offers])
-            node = self._engine.node
-            found = self._last_look.open_elsewhere(offer.device, node.snapshot, node.state.boot.idle_counts)
-            if found and node.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
-                self._reread(offer.device.id)
-                raise _refusal(offer, [found])
+            self._gate.check_closed(offer.device)
 
     def _check_knowable(self, offer: Offer, mates: list[Offer]) -> None:
         """The kubelet vouches only for the name and ID that it asks for."""
@@ -159,15 +156,10 @@ class Allocator:
     def _grant(self, resource: str, offers: list[Offer]) -> Grant:
         # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.
         devices = sorted((offer.device for offer in offers), key=lambda device: device.id)
-        try:
-            nodes = self._finder.nodes_for(devices, self._engine.config.vfio_nodes, self._engine.snapshot.egm)
-        except NotReady as problem:
-            self._reread(problem.finding.subject)
-            raise _refusal(self._engine.inventory.offers[problem.finding.subject], [problem.finding]) from problem
+        nodes = self._gate.nodes_for(devices)
         name = variable(resource, mdev=devices[0].kind is Kind.MDEV)
         return Grant({name: ",".join(device.id for device in devices)}, nodes)
 
 
 def _refusal(offer: Offer, findings: Sequence[Finding]) -> Refused:
-    why = "; ".join(f"{found.reason}: {found.message}" for found in findings)
-    return Refused(f"{offer.listed_id} is Unhealthy ({why}). {findings[0].remedy}")
+    return Refused(why_refused(offer.listed_id, findings))

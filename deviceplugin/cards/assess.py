@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from deviceplugin import reasons
 from deviceplugin.cards.record import Card, CardUse, Holders
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, occupancy
@@ -30,12 +29,11 @@ class Case(NamedTuple):
     cordons: Mapping[str, str] = {}
     excluded: bool = False
     progress: Progress | None = None
-    withheld: str | None = None
+    withheld: tuple[Fault, ...] = ()
 
 
 def assess(address: str, case: Case) -> Card:
-    withheld = [Fault(address, reasons.PROVISIONING, case.withheld)] if case.withheld else []
-    findings = Findings(case.seen, [*case.remembered, *cordon_faults(case.cordons), *withheld], case.config)
+    findings = Findings(case.seen, [*case.remembered, *cordon_faults(case.cordons), *case.withheld], case.config)
     found = {key: findings.of_gpu(key) for key, function in case.seen.functions.items() if function.is_card}
     for device in case.devices.values():
         found[device.id] = findings.of_present(device) + findings.configured(_in_use(device, case))

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Set
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from deviceplugin.cards.observations import (
     Forgotten,
     Held,
     Labelled,
+    Moving,
     Observation,
     Polled,
     Provisioned,
@@ -64,6 +66,7 @@ class Node:
         self.snapshot = Snapshot()
         self.holders = Holders()
         self.progress: Mapping[str, Progress] = {}
+        self.moving: Mapping[str, str] = {}
         self.ledger = Ledger(state.boot, clock)
         self.triage = Triage(self.ledger)
         self.history = History(state)
@@ -94,6 +97,11 @@ class Node:
     @property
     def sightings(self) -> Mapping[str, Sighting]:
         return self._sightings
+
+    def sharing(self, card: str) -> tuple[str, ...]:
+        """The card, and the others of its IOMMU groups."""
+        groups = {one.group for one in self._sightings.get(card, _NOT_THERE).seen.functions.values()} - {None}
+        return tuple(sorted({card, *(one.card for one in self.snapshot.functions.values() if one.group in groups)}))
 
     def read_since(self, card: str, moment: float) -> bool:
         return self._read_at.get(card, moment) >= moment
@@ -141,6 +149,8 @@ class Node:
                     touched |= self._select_anew()
                 case Provisioned(progress):
                     self.progress = progress
+                case Moving(cards):
+                    self.moving = cards
                 case Cordoned(subject, None):
                     self.state.cordons.pop(subject, None)
                 case Cordoned(subject, cordon) if cordon:
@@ -168,7 +178,7 @@ class Node:
             memory = remembered.get(address, []), own, busy_groups, just_released
             case = Case(sighting.seen, sighting.devices, idle, self.config, *memory)
             case = self._with_past(case, address, sighting, cordons.get(address, {}))
-            case = self._with_progress(case, address) if self.progress else case
+            case = self._with_progress(case, address) if self.progress or self.moving else case
             earlier = self._assessed.get(address)
             if earlier and earlier[0] == case:
                 assessed[address] = earlier
@@ -233,8 +243,11 @@ class Node:
             concerns += (finding(reasons.NOT_AS_DECLARED, address, f"{address} is not as declared: {own.detail}"),)
         elif own and own.stage is Stage.AS_DECLARED:  # it may be meant to serve no VM
             concerns = tuple(one for one in concerns if one.reason != reasons.CARD_IDLE)
-        work = (f"{key} is being provisioned" for key, one in self.progress.items() if address in one.withholds)
-        return case._replace(concerns=concerns, progress=own, withheld=next(work, None))
+        at_work = (key for key, one in self.progress.items() if address in one.withholds)
+        withheld = [Fault(address, reasons.PROVISIONING, f"{key} is being provisioned") for key in islice(at_work, 1)]
+        if side := self.moving.get(address):
+            withheld.append(Fault(address, reasons.CHANGING_SIDES, f"{address} moves to {side} once it is free"))
+        return case._replace(concerns=concerns, progress=own, withheld=tuple(withheld))
 
     def _is_excluded(self, card: KnownCard) -> bool:
         return bool(self.config.exclude) and self.pools.excludes(as_device(card))

@@ -58,6 +58,12 @@ class Provisioned(NamedTuple):
     progress: Mapping[str, Progress]
 
 
+class Moving(NamedTuple):
+    """The cards that wait to change sides between DRA and the device plugin, each with where to."""
+
+    cards: Mapping[str, str]
+
+
 class Cordoned(NamedTuple):
     """By the operator. None lifts the cordon."""
 
@@ -77,4 +83,6 @@ class Forgotten(NamedTuple):
     card: str
 
 
-Observation = Scanned | Reported | Polled | Held | Configured | Labelled | Provisioned | Cordoned | Cleared | Forgotten
+Observation = (
+    Scanned | Reported | Polled | Held | Configured | Labelled | Provisioned | Moving | Cordoned | Cleared | Forgotten
+)

@@ -46,7 +46,7 @@ class Card(Struct, frozen=True):
     cordons: Mapping[str, str] = {}  # the reasons, by the card's or a device's ID
     excluded: bool = False
     progress: Progress | None = None  # if it has a rule under `cards`
-    withheld: bool = False  # while it, or a card of its IOMMU group, is provisioned
+    withheld: bool = False  # while it, or a card of its IOMMU group, is provisioned or changes sides
 
     @property
     def is_planned_work(self) -> bool:

@@ -9,6 +9,7 @@ import click
 
 from deviceplugin import __version__, files, logs
 from deviceplugin.cli.options import PATH, BadInput, input_errors, node_options, option, parsed_by, settings_from
+from deviceplugin.config.settings import DRA_DRIVER
 from deviceplugin.config.values import Duration, Period
 from deviceplugin.kubelet.sockets import fresh_name
 
@@ -18,6 +19,13 @@ def _address(text: str) -> tuple[str, int] | None:
     if text and not (match and 0 < int(match[3]) < 65536):
         raise ValueError(f"{text!r} is not an address such as :9449, 127.0.0.1:9449 or [::1]:9449")
     return (match[1] or match[2] or "", int(match[3])) if match else None
+
+
+def _driver_name(text: str) -> str:
+    """Kubernetes wants a DNS name, and CDI one that begins with a letter."""
+    if len(text) > 63 or not re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)+", text):
+        raise ValueError(f"{text!r} is not a lower-case DNS name of up to 63 characters, such as gpus.example.com")
+    return text
 
 
 @click.command()
@@ -43,6 +51,8 @@ def _address(text: str) -> tuple[str, int] | None:
     help="Serve /healthz, /readyz and /metrics here. Default: off.",
 )
 @option("--kube-api/--no-kube-api", default=False, help="Send events and a Node condition to the API server.")
+@option("--dra-driver", default=DRA_DRIVER, callback=parsed_by(_driver_name), help="The DRA driver's name.")
+@option("--cdi-dir", type=PATH, help="For DRA; the same path as on the node. Default: /var/run/cdi.")
 @option("--log-format", type=click.Choice(["text", "json"]), default="text", help="One line a record, either way.")
 @click.version_option(__version__, prog_name="deviceplugin")
 def run(log_format: str, **options: Any) -> None:

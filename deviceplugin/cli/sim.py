@@ -13,10 +13,11 @@ from deviceplugin.sim import faults
 from deviceplugin.sim.hardware import VFIO, SimError
 from deviceplugin.sim.node import AER_TOTALS, FakeNode
 from deviceplugin.sim.nvml import GPU_KEYS, FakeNvml
-from deviceplugin.sim.presets import PRESETS
+from deviceplugin.sim.presets import PRESETS, UNPREPARED
 from deviceplugin.sim.writes import act_on_writes
 
 _REFRESH = 0.05
+_PRESETS = PRESETS | UNPREPARED
 
 
 class _SimGroup(click.Group):
@@ -43,8 +44,8 @@ def sim(context: click.Context, root: Path) -> None:
     context.obj = root
 
 
-@sim.command(epilog="\b\n" + "\n".join(f"{name:<12} {build.__doc__}" for name, build in PRESETS.items()))
-@click.argument("preset", type=click.Choice(list(PRESETS)), default="mixed", metavar="[PRESET]")
+@sim.command(epilog="\b\n" + "\n".join(f"{name:<12} {build.__doc__}" for name, build in _PRESETS.items()))
+@click.argument("preset", type=click.Choice(list(_PRESETS)), default="mixed", metavar="[PRESET]")
 @click.option("--iommufd", is_flag=True, help="Add /dev/iommu and /dev/vfio/devices.")
 @click.option("--real-nodes", is_flag=True, help="Make character devices, for a real runtime. Needs root.")
 @click.option("--reuse", is_flag=True, help="Keep a fake node of this preset that is there, and replace any other.")
@@ -55,7 +56,7 @@ def create(root: Path, preset: str, iommufd: bool, real_nodes: bool, reuse: bool
     if not (reuse and made_from.exists()):
         if reuse and made_from.parent.exists():
             FakeNode(root).dismantle()
-        PRESETS[preset](FakeNode.create(root, iommufd, real_nodes))
+        _PRESETS[preset](FakeNode.create(root, iommufd, real_nodes))
         made_from.touch()
     click.echo(f"deviceplugin sim --root {root} kubelet")
     click.echo(f"deviceplugin run --root {root} --plugin-dir {root}/kubelet/device-plugins")

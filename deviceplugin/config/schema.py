@@ -110,7 +110,8 @@ class Config(_Section, frozen=True):
     cordon: tuple[CordonRule, ...] = ()
     provision: RepairMode = "off"
     cards: tuple[CardRule, ...] = ()
+    dra: tuple[Selector, ...] = ()
 
     @property
     def selectors(self) -> list[Selector]:
-        return [*self.exclude, *self.cordon, *(p.match for p in self.pools), *(c.match for c in self.cards)]
+        return [*self.exclude, *self.cordon, *self.dra, *(p.match for p in self.pools), *(c.match for c in self.cards)]

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from deviceplugin.config.schema import Config, ConfigError, NvmlMode, RepairMode
 from deviceplugin.host.paths import HostPaths
 
+DRA_DRIVER = "kubevirt-gpu.internal"
+
 
 class Settings(Struct, frozen=True, kw_only=True):
     """Where things are on this node, and the flags that overrule the file."""
@@ -29,10 +31,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     forget_after: float | None = None
     repair: RepairMode | None = None
     nvml: NvmlMode | None = None
+    # For DRA.
+    dra_driver: str = DRA_DRIVER
+    cdi_dir: Path | None = None
 
     def apply_to(self, config: Config) -> Config:
         if not self.node_name and any(selector.node for selector in config.selectors):
             raise ConfigError("node: selecting by node needs --node-name, or NODE_NAME in the environment")
+        if config.dra and not self.node_name:
+            raise ConfigError("dra: it needs --node-name, or NODE_NAME in the environment")
         timings = replace(config.timings, **_given(interval=self.interval, forget_after=self.forget_after))
         return replace(config, timings=timings, **_given(repair=self.repair, nvml=self.nvml))
 

@@ -123,6 +123,8 @@ def release(engine: Engine, typed: str, is_open: IsOpen | None = None) -> str:
     if _drop_stale_claims(engine, subject, is_open):
         return f"released {subject}: it no longer counts as held, and takes today's name and ID"
     if held := {offer.device.id: offer.holder for offer in covered if offer.holder}:
+        if subject in held and held[subject].source == "dra":
+            raise CommandError(f"{held[subject].name} holds {subject} over DRA, which ends by itself with the pod")
         if subject in held:
             raise CommandError(f"pod-resources says that {held[subject].name} holds {subject}; stop that first")
         raise CommandError(f"{subject} is a whole GPU; name the vGPU to release, of {some(held)}")

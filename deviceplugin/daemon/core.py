@@ -29,7 +29,7 @@ from deviceplugin.inventory.kubelet_lists import KubeletLists
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.kubelet.endpoints import Endpoints
 from deviceplugin.kubelet.lock import NodeLock
-from deviceplugin.model import Coverage, Device, Inventory
+from deviceplugin.model import OVER_DRA, Coverage, Device, Inventory
 from deviceplugin.report.admin import AdminServer, Reply, Request
 from deviceplugin.report.announcements import Event
 from deviceplugin.report.changes import CoverageLog, Transition, log_changes
@@ -41,6 +41,7 @@ from deviceplugin.tasks import Supervisor
 
 if TYPE_CHECKING:
     from deviceplugin.daemon.provision_service import ProvisionService
+    from deviceplugin.dra.driver import Driver
 
 _log = logging.getLogger(__name__)
 
@@ -82,6 +83,8 @@ class Daemon:
         self._executor = Executor(settings, engine.node, telemetry, self._tell)
         self._repair = RepairService(settings, engine, telemetry, watch.wakeup.scan_everything, self._executor)
         self._provisioning: ProvisionService | None = None  # a node with no rule imports none of it
+        self._dra: Driver | None = None  # likewise
+        self._telemetry = telemetry
         self._holders = HoldersService(settings, engine, self._news.set)
         allocator = Allocator(engine, paths, self._publish, self._news.set, watch.wakeup.scan)
         self.endpoints = Endpoints(settings.plugin_dir, allocator, telemetry, tasks)
@@ -121,10 +124,16 @@ class Daemon:
         ]
         services = [part.coverage for part in (self._holders, self._repair, self._config)]
         services += [self._provisioning.coverage] if self._provisioning else []
+        services += self._dra.coverage() if self._dra else []
         return [*self._watch.coverage(), *services, *self._nvml.coverage(), *own, cluster]
 
+    def registrations(self) -> Mapping[str, str | None]:
+        """By resource: why the kubelet is not being served, if so."""
+        over_dra = (name for name in self.engine.inventory.resources if name.startswith(OVER_DRA))
+        return {**self.endpoints.problems(), **dict.fromkeys(over_dra, self._dra.problem if self._dra else None)}
+
     def status(self) -> Status:
-        problems, tasks = self.endpoints.problems(), self._tasks.statuses()
+        problems, tasks = self.registrations(), self._tasks.statuses()
         return describe(self.engine, self._settings.node_name, problems, self.sources(), tasks)
 
     async def run(self) -> None:
@@ -141,6 +150,8 @@ class Daemon:
         self._repair.slot.kill()
         self._admin.close()
         await self.endpoints.close()
+        if self._dra:
+            await self._dra.close()
         if self.has_listed:
             await self._store.save()
 
@@ -187,6 +198,7 @@ class Daemon:
 
     def _publish(self, *observations: Observation) -> None:
         self.engine.advance(*observations)
+        self._before_dra()
         self._provision()
         inventory = self.engine.evaluate()
         if inventory is not self._published:
@@ -195,6 +207,22 @@ class Daemon:
             transitions = log_changes(earlier, inventory)
             for subscriber in self._subscribers:
                 subscriber(inventory, transitions)
+        if self._dra:
+            self._dra.changed(self.engine.cards)
+
+    def _before_dra(self) -> None:
+        state = self.engine.state
+        if self._dra is None and (self.engine.config.dra or state.dra_cards or state.dra_claims):
+            from deviceplugin.dra import driver
+
+            hooks = driver.Hooks(self._reconsider, self._watch.wakeup.scan, self._save)
+            self._dra = driver.Driver(self._settings, self.engine, self._telemetry, self._tasks, hooks)
+        if self._dra:
+            self._dra.before_listing()
+
+    def _reconsider(self) -> None:
+        self._publish()
+        self._news.set()
 
     def _provision(self) -> None:
         if self._provisioning is None and (self.engine.config.cards or self.engine.state.boot.work):
@@ -216,7 +244,7 @@ class Daemon:
 
     def _plan_next_look(self) -> None:
         settling = _LOOK_AGAIN if self.engine.unsettled or self._config.settling else None
-        waits = settling, self._repair.due_in, self._provisioning.due_in if self._provisioning else None
+        waits = settling, *(part.due_in for part in (self._repair, self._provisioning, self._dra) if part)
         wait = min((one for one in waits if one is not None), default=None)
         loop = asyncio.get_running_loop()
         if wait is not None and not (self._look_again and self._look_again.when() <= loop.time() + wait):

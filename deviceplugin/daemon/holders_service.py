@@ -43,7 +43,7 @@ class HoldersService:
 
     def ask_if_needed(self) -> None:
         # Provisioning can also wait for a pod that has another plugin's device.
-        is_awaited = any(progress.withholds for progress in self._node.progress.values())
+        is_awaited = any(progress.withholds for progress in self._node.progress.values()) or self._node.moving
         if self._node.holders.by_device or self._claims.checkpoint_problem or is_awaited:
             self._needed.set()
 

@@ -25,6 +25,7 @@ from deviceplugin.text import cause
 _log = logging.getLogger(__name__)
 
 _SHUTDOWN_TIME = 1.2
+_LISTENING_TAKES = 0.5
 
 
 def run(settings: Settings) -> NoReturn:
@@ -68,8 +69,10 @@ async def _serve(settings: Settings, config: ConfigSource, products: dict[str, s
             web.daemon = daemon
         await daemon.run()
 
-    working, stopping = asyncio.create_task(work()), asyncio.create_task(stop.wait())
     listening = [tasks.start("http", web.listen)] if web else []
+    if listening:  # first, so that a probe is answered from the start
+        await asyncio.wait(listening, timeout=_LISTENING_TAKES)
+    working, stopping = asyncio.create_task(work()), asyncio.create_task(stop.wait())
     await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
     failure = working.exception() if working.done() else None
     if isinstance(failure, LockLost):

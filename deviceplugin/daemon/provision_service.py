@@ -132,7 +132,7 @@ class ProvisionService:
         # A card that serves nothing loses nothing by this, and is not taken for idle meanwhile.
         withheld = work and (work.active or not node.sightings[card].devices)
         detail = waits or "the card to say which vGPU types it has"
-        return Progress(Stage.WAITING, detail, self._judge.sharing(card) if withheld else ())
+        return Progress(Stage.WAITING, detail, self._node.sharing(card) if withheld else ())
 
     def _begin(self, card: str, work: Work) -> Progress:
         facts, now = self._judge.facts(card), time.monotonic()
@@ -158,7 +158,7 @@ class ProvisionService:
         except Refusal as refusal:
             if isinstance(refusal, NotYet) and now < self._changed_at.get(card, 0.0) + _DRIVER_TAKES:
                 self._due(1.0)
-                return Progress(Stage.WAITING, f"the driver ({refusal})", judge.sharing(card))
+                return Progress(Stage.WAITING, f"the driver ({refusal})", self._node.sharing(card))
             tries.fail(work, str(refusal), backoff, now)
             return self._consider(card, work.goal)
         if not planned.steps:
@@ -169,10 +169,10 @@ class ProvisionService:
             return self._consider(card, work.goal)
         waits = judge.holders(card) or self._why_wait(card, work) or self._take_turn(card, self._write)
         if waits and waits != _ITS_TURN:
-            return Progress(Stage.WAITING, waits, judge.sharing(card))
+            return Progress(Stage.WAITING, waits, self._node.sharing(card))
         if (last := self._node.progress.get(card)) and last.stage is Stage.WAITING and card in self._waiting_for:
             return last  # until the writer has looked again
-        return Progress(Stage.WORKING, f"{'rolling back: ' * work.rolling_back}{planned}", judge.sharing(card))
+        return Progress(Stage.WORKING, f"{'rolling back: ' * work.rolling_back}{planned}", self._node.sharing(card))
 
     def _why_wait(self, card: str, work: Work) -> str | None:
         return self._waiting_for.get(card, _ITS_TURN) if self._is_early(work) else None

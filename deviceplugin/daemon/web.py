@@ -57,7 +57,7 @@ class Web:
     async def _ready(self) -> Response:
         if not (self.daemon and self.daemon.has_listed):
             return self._not_yet()
-        problems = self.daemon.endpoints.problems().items()
+        problems = self.daemon.registrations().items()
         return verdict("; ".join(f"{name}: {problem}" for name, problem in problems if problem))
 
     def _not_yet(self) -> Response:
@@ -84,7 +84,7 @@ class Web:
         async with self._rendering:
             view = View(Inventory(), {}, [], {})
             if daemon := self.daemon:
-                engine, problems = daemon.engine, daemon.endpoints.problems()
+                engine, problems = daemon.engine, daemon.registrations()
                 xids = +engine.triage.xid_counts
                 view = View(engine.inventory, problems, daemon.sources(), xids, engine.cards, tally(engine))
             return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view)), CONTENT_TYPE)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from deviceplugin.config.schema import Config
 from deviceplugin.discovery.names import variable
+from deviceplugin.model import OVER_DRA
 from deviceplugin.text import some
 
 _MODEL_OF_TYPE = re.compile(r"(?:grid_|nvidia_)?([a-z0-9_]+)-.*[a-z*]")
@@ -17,7 +18,11 @@ def name_warnings(config: Config, listed: Iterable[str] = (), contested: Iterabl
         "suffix _MDEV or _PCI, and another node may have it the other way round. Give each kind a name of its own"
         for name in contested
     ]
-    names = {*listed, *(pool.name for pool in config.pools), *config.aliases.values()}
+    names = {
+        *(name for name in listed if not name.startswith(OVER_DRA)),
+        *(pool.name for pool in config.pools),
+        *config.aliases.values(),
+    }
     return [*both, *_pools_of_several_models(config), *_shared_variables(names)]
 
 

@@ -20,6 +20,14 @@ class _Model(NamedTuple):
     types: tuple[str | None, ...]
 
 
+class _Candidates(NamedTuple):
+    exclusions: list[Selector]
+    pools: list[Pool]
+    cordons: list[CordonRule]
+    cards: list[CardRule]
+    dra: list[Selector]
+
+
 class Pools:
     """A configuration's pools, aliases and exclusions, on one node. A cluster's file can have thousands.
 
@@ -34,6 +42,7 @@ class Pools:
         self._pools = [pool for pool in config.pools if self.may_fit_node(pool.match)]
         self._cordons = list(filter(self.may_fit_node, config.cordon))
         self._cards = [rule for rule in config.cards if self.may_fit_node(rule.match)]
+        self._dra = list(filter(self.may_fit_node, config.dra))
         self._names = {*(pool.name for pool in config.pools), *config.aliases.values()}
         self._candidates = functools.lru_cache(maxsize=1024)(self._narrow)
 
@@ -55,12 +64,12 @@ class Pools:
         return str(self.config.aliases.get(ResourceName(device.default_name), device.default_name))
 
     def pools_of(self, device: Device) -> Iterator[Pool]:
-        for pool in self._candidates(_model(device))[1] if self._pools else ():
+        for pool in self._candidates(_model(device)).pools if self._pools else ():
             if _pool_takes_kind(pool.match, device) and _any_fits(pool.match.address, _addresses(device)):
                 yield pool
 
     def exclusions_of(self, device: Device) -> list[Selector]:
-        selectors = self._candidates(_model(device))[0] if self._exclusions else ()
+        selectors = self._candidates(_model(device)).exclusions if self._exclusions else ()
         return [selector for selector in selectors if _any_fits(selector.address, _addresses(device))]
 
     def excludes(self, device: Device) -> bool:
@@ -73,18 +82,27 @@ class Pools:
 
     def cordon_of(self, device: Device) -> str | None:
         """The reason, if the configuration cordons it."""
-        for rule in self._candidates(_model(device))[2] if self._cordons else ():
+        for rule in self._candidates(_model(device)).cordons if self._cordons else ():
             if _any_fits(rule.address, _addresses(device)):
                 return rule.reason.strip() + (" (until the node's labels are known)" if self._is_guess(rule) else "")
         return None
 
     def rule_of(self, card: Device) -> CardRule | None:
         """What the card should be set up for."""
-        for rule in self._candidates(_model(card))[3] if self._cards else ():
+        for rule in self._candidates(_model(card)).cards if self._cards else ():
             match = rule.match
             if _any_fits(match.address, [card.id]) and (_pool_takes_kind(match, card) or names_exactly(match, card.id)):
                 return None if self._is_guess(match) else rule
         return None
+
+    def dra_selectors_of(self, device: Device) -> list[Selector]:
+        selectors = self._candidates(_model(device)).dra if self._dra else ()
+        return [selector for selector in selectors if _any_fits(selector.address, _addresses(device))]
+
+    def wants_dra(self, devices: Iterable[Device]) -> bool | None:
+        """For any of these. None if that depends on labels that are not known."""
+        guesses = {self._is_guess(selector) for device in devices for selector in self.dra_selectors_of(device)}
+        return None if guesses == {True} else bool(guesses)
 
     def _is_guess(self, selector: Selector) -> bool:
         return self._labels is None and bool(selector.node_labels)
@@ -92,7 +110,7 @@ class Pools:
     def names(self) -> set[str]:
         return set(self._names)
 
-    def _narrow(self, model: _Model) -> tuple[list[Selector], list[Pool], list[CordonRule], list[CardRule]]:
+    def _narrow(self, model: _Model) -> _Candidates:
         """Those that fit in everything but the slot and function, which is all that is left to ask of a device."""
         types = [Glob.parse(name) for name in model.types if name and name.strip()]
 
@@ -106,7 +124,8 @@ class Pools:
 
         pools = [pool for pool in self._pools if fits(pool.match)]
         cards = [rule for rule in self._cards if fits(rule.match)]
-        return list(filter(fits, self._exclusions)), pools, list(filter(fits, self._cordons)), cards
+        exclusions, dra = ([one for one in selectors if fits(one)] for selectors in (self._exclusions, self._dra))
+        return _Candidates(exclusions, pools, list(filter(fits, self._cordons)), cards, dra)
 
 
 def names_exactly(selector: Selector, card: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from deviceplugin import addresses, files, reasons
 from deviceplugin.cards.record import CardUse
 from deviceplugin.doctor.advice import add_parameters, advise, enable_iommu
+from deviceplugin.doctor.cdi import check_cdi
 from deviceplugin.doctor.platform import describe_host, kernel_parameters, read_text
 from deviceplugin.doctor.result import Result, problem, unknown
 from deviceplugin.doctor.situation import Situation
@@ -222,6 +223,8 @@ def _daemon(survey: Survey) -> Iterator[Result]:
             yield Result(name, "problem", source.detail, fix, where="pod")
     if (sysfs_source := _source(survey, "sysfs")).state == "reduced":
         yield unknown("sysfs", sysfs_source.detail)
+    if (slices := _source(survey, "dra-slices")).state == "reduced":
+        yield Result(slices.source, "problem", slices.detail, advice="Deploy with the chart, or manifests/dra.")
     for caution in survey.status.config_warnings:
         yield Result("config", "problem", caution, fixes["config"], where="pod")
 
@@ -238,6 +241,7 @@ _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
     "names": _name_warnings,
     "pci-domain": _domains,
     "kubelet": _kubelet,
+    "cdi": check_cdi,
     "other-plugin": _other_plugins,
     "config-and-state": _daemon,
 }

@@ -34,7 +34,7 @@ def check_cr(cr: Cr, nodes: Nodes) -> Iterator[Result]:
     for path in cr.unread():
         where = f"Its permittedHostDevices and mediatedDevicesConfiguration belong under {'.'.join(cr.schema.home)}."
         yield Result("not-read", "problem", f"{cr.schema.title} does not read {path}", advice=where)
-    wanted = needed(nodes.statuses)
+    wanted = needed(nodes.statuses, for_patch=False)
     if cr.has_list:
         yield from _names(cr, wanted, nodes)
     elif wanted:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from deviceplugin.doctor.kubevirt_cr import MDEV, PCI, PERMITTED, Cr, Entry, as_matched, nested
-from deviceplugin.model import Kind
+from deviceplugin.model import OVER_DRA, Kind
 from deviceplugin.report.status import Status
 
 ALLOW_LIST = (
@@ -19,12 +19,19 @@ def _entry(resource: str, kind: Kind, pci_id: str, vgpu_type: str | None) -> Ent
     )
 
 
-def needed(statuses: Iterable[Status], all_types: bool = False) -> list[Entry]:
+def needed(statuses: Iterable[Status], all_types: bool = False, for_patch: bool = True) -> list[Entry]:
     """With `all_types`, also for the vGPU types that cards support and have not created."""
     entries = set()
     for status in statuses:
         for resource in status.resources:
             for device in resource.devices:
+                if resource.name.startswith(OVER_DRA):
+                    # A claim needs no entry, but KubeVirt would delete an mdev whose type has none.
+                    name, is_mdev = resource.name.removeprefix(OVER_DRA), device.kind is Kind.MDEV
+                    entries.update(
+                        [_entry(name, device.kind, device.pci_id, device.vgpu_type)] * (is_mdev and for_patch)
+                    )
+                    continue
                 # A kept name is needed for its VM to restart, and today's name for after its release.
                 for name in {resource.name, device.todays_resource or resource.name} if device.pci_id else ():
                     entries.add(_entry(name, device.kind, device.pci_id, device.vgpu_type))

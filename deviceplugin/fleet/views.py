@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from deviceplugin.fleet.poll import Answer, Reach
-from deviceplugin.model import Identity
+from deviceplugin.model import OVER_DRA, Identity
 from deviceplugin.report.status import DeviceStatus, HolderStatus, Status
 from deviceplugin.report.tally import DeviceState
 
@@ -25,7 +25,8 @@ class Filter(NamedTuple):
         return bool(self.namespace or self.vm)
 
     def takes_resource(self, name: str) -> bool:
-        return any(fnmatchcase(one.lower(), self.resource.lower() or "*") for one in (name, name.partition("/")[2]))
+        spellings = name, name.removeprefix(OVER_DRA), name.partition("/")[2]
+        return any(fnmatchcase(one.lower(), self.resource.lower() or "*") for one in spellings)
 
     def takes_holder(self, holder: HolderStatus | None) -> bool:
         if not (holder and self.by_holder):

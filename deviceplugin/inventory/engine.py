@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from operator import itemgetter
 
@@ -43,6 +43,7 @@ class Engine:
         self.cards: Mapping[str, Card] = {}  # that the inventory was made from
         self.inventory = Inventory()
         self.held: dict[str, list[Claim]] = {}
+        self.dra_holders: Mapping[str, Holder] = prepared_holders(state)  # by device
         self._clock = clock
         self._resolver = Resolver(state.held_as, claims.release)
         self._roster = Roster()
@@ -68,7 +69,15 @@ class Engine:
     def may_be_held(self, device_id: str) -> bool:
         offer = self.inventory.offers.get(device_id)
         slot = (offer.resource, offer.listed_id) if offer else ("", device_id)
-        return device_id in self.held or self.claims.unknowable(slot) or self.claims.of(slot) is not None
+        if device_id in self.held or device_id in self.dra_holders:
+            return True
+        return self.claims.unknowable(slot) or self.claims.of(slot) is not None
+
+    def holders_on(self, cards: Iterable[str]) -> dict[str, Holder]:
+        """By device: who holds, or may hold, any part of these cards."""
+        known, listed, present = self.node.holders.by_device, self.inventory.by_card, self.node.devices
+        ids = {key for card in cards for key in (*listed.get(card, ()), *present.get(card, ()))}
+        return {key: known.get(key, Holder("allocate")) for key in ids if key in known or self.may_be_held(key)}
 
     def forget_lost(self, card: str) -> None:
         """Takes the card's lost devices off the lists now, unless a pod may hold them."""
@@ -128,14 +137,14 @@ class Engine:
         listed = self.inventory.resources
         free = (listed.get(name, {}).get(listed_id) for name, listed_id in self.claims.shown_free)
         return Holders(
-            {device_id: _holder(claim) for device_id, claim in firsts.items()},
+            {device_id: _holder(claim) for device_id, claim in firsts.items()} | dict(self.dra_holders),
             frozenset(device_id for device_id, claim in firsts.items() if is_group_number(claim.device_id)),
             self.claims.sourceless,
             frozenset(offer.device.id for offer in free if offer),
         )
 
     def _bases(self) -> dict[str, Basis]:
-        if self._naming.pools is not self.node.pools:
+        if self._naming.pools is not self.node.pools or self._naming.dra_cards != self.state.dra_cards:
             self._naming = Naming(self.node.pools, self.state)
         lost: defaultdict[str, dict[str, Device]] = defaultdict(dict)
         claims: defaultdict[str, dict[str, list[Claim]]] = defaultdict(dict)
@@ -151,6 +160,7 @@ class Engine:
                 claims.get(address, {}),
                 self._naming,
                 cordoned if address in lost else frozenset(),
+                lost[address].keys() & self.dra_holders.keys() if address in lost else frozenset(),
             )
             for address in sorted(self.cards.keys() | lost.keys())
         }
@@ -202,6 +212,16 @@ class Engine:
 
     def excludes(self, function: Function) -> bool:
         return self.node.excludes(function)
+
+
+def prepared_holders(state: State) -> dict[str, Holder]:
+    """A claim from before a reboot holds nothing until it is prepared again: its vGPU may have to be made first."""
+    return {
+        device.id: Holder("dra", claim.namespace, *next(iter(claim.pods), (None, None)))
+        for claim in state.dra_claims.values()
+        if claim.boot == state.boot.id
+        for device in claim.devices
+    }
 
 
 def _holder(claim: Claim) -> Holder:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Set
 
 from deviceplugin.kubelet.contract import Listing
 from deviceplugin.kubelet.endpoints import Endpoints
-from deviceplugin.model import Inventory, Offer
+from deviceplugin.model import OVER_DRA, Inventory, Offer
 
 
 class KubeletLists:
@@ -17,11 +17,12 @@ class KubeletLists:
         self._other_names: dict[str, Set[str]] = {}
 
     def changed(self, inventory: Inventory) -> None:
-        for name in self._offers.keys() - inventory.resources.keys():
+        resources = {name: offers for name, offers in inventory.resources.items() if not name.startswith(OVER_DRA)}
+        for name in self._offers.keys() - resources.keys():
             del self._listings[name], self._other_names[name]
-        for name, offers in inventory.resources.items():
+        for name, offers in resources.items():
             if offers is not self._offers.get(name):
                 self._listings[name] = {key: (offer.healthy, offer.device.numa) for key, offer in offers.items()}
                 self._other_names[name] = {offer.device.default_name or name for offer in offers.values()}
-        self._offers = inventory.resources
+        self._offers = resources
         self._endpoints.publish(self._listings, self._other_names)

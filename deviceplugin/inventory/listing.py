@@ -28,6 +28,7 @@ class Basis(NamedTuple):
     claims: Mapping[str, Sequence[Claim]]
     naming: Naming
     cordoned: Set[str]  # for its lost devices, of which the card knows nothing
+    lost_but_claimed: Set[str] = frozenset()  # likewise, over DRA
 
 
 class Listing:
@@ -86,7 +87,7 @@ class Listing:
     def _is_planned(self, device: Device, holder: Holder | None) -> bool:
         """A fault under a running VM never is."""
         card, lost = self.basis.card, device.id not in self._present
-        if holder and holder.source == "pod-resources":
+        if holder and holder.is_certain:
             return False
         subjects = {device.id, device.gpu, device.parent}
         if subjects & {*self.basis.cordoned, *(card.cordons if card else ())} or self.basis.naming.pools.cordon_of(

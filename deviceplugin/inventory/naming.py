@@ -6,7 +6,7 @@ from typing import NamedTuple
 from deviceplugin.discovery.names import with_suffix
 from deviceplugin.discovery.pools import Pools
 from deviceplugin.kubelet.claims import Claim, Slot
-from deviceplugin.model import Device, Kind
+from deviceplugin.model import OVER_DRA, Device, Kind
 from deviceplugin.state.format import State
 
 
@@ -25,10 +25,13 @@ class Naming:
     def __init__(self, pools: Pools, state: State | None = None) -> None:
         self.pools = pools
         self._state = state or State()
+        self.dra_cards = frozenset(self._state.dra_cards)
         self._is_mdev: dict[str, bool] = {}
 
     def todays_slot(self, device: Device) -> Slot | None:
         resource = self.pools.resource_of(device)
+        if resource and self.dra_cards and device.card in self.dra_cards:
+            return OVER_DRA + resource, device.id
         return (resource, device.id) if resource else None
 
     def is_todays(self, device: Device, slot: Slot) -> bool:
@@ -52,7 +55,7 @@ class Naming:
         models: dict[tuple[str, bool], set[str]] = {}
         held_names: dict[str, bool] = {}
         for wish in wishes:
-            for key in wish.names:
+            for key in (key for key in wish.names if not key[0].startswith(OVER_DRA)):
                 models.setdefault(key, set()).update(wish.models)
             held_names = {**wish.held_names, **held_names} if wish.held_names else held_names
         winners = {}

@@ -28,6 +28,22 @@ class Claim(NamedTuple):
     pod: Pod | None = None
 
 
+class Running(NamedTuple):
+    """What else a whole answer of pod-resources says."""
+
+    asked: float
+    pods: frozenset[Pod]
+
+
+class Dynamic(NamedTuple):
+    """A device that pod-resources shows in a pod's ResourceClaim."""
+
+    driver: str
+    device: str
+    claim: tuple[str, str]  # namespace and name
+    pod: Pod
+
+
 class Allocation(NamedTuple):
     """An Allocate that this process answered."""
 
@@ -52,6 +68,8 @@ class Claims:
         self._saved: frozenset[Slot] = frozenset()
         self.allocations: dict[Slot, Allocation] = {}  # oldest first
         self.checkpoint_problem: str | None = None
+        self.running: Running | None = None
+        self.dynamic: Sequence[Dynamic] = ()
 
     def current(self) -> Mapping[Slot, Claim]:
         if self._current is None:

@@ -8,7 +8,7 @@ import grpc
 from deviceplugin import files
 from deviceplugin.kubelet.api import podresources_pb2 as api
 from deviceplugin.kubelet.api import podresources_pb2_grpc as rpc
-from deviceplugin.kubelet.claims import Claims
+from deviceplugin.kubelet.claims import Claims, Dynamic, Running
 from deviceplugin.kubelet.endpoint import PRIVATE_CHANNEL
 
 _TIMEOUT = 5.0
@@ -64,7 +64,19 @@ class PodResources:
             for devices in container.devices
             for device_id in devices.device_ids
         }
-        return self._claims.take_answer(listed, whole, asked, known)
+        dynamic = [
+            Dynamic(
+                one.driver_name, one.device_name, (claim.claim_namespace, claim.claim_name), (pod.namespace, pod.name)
+            )
+            for pod in pods
+            for container in pod.containers
+            for claim in container.dynamic_resources
+            for one in claim.claim_resources
+        ]
+        earlier, claims = self._claims.dynamic, self._claims
+        claims.dynamic = dynamic if whole else list(dict.fromkeys((*earlier, *dynamic)))
+        claims.running = Running(asked, frozenset((pod.namespace, pod.name) for pod in pods)) if whole else None
+        return claims.take_answer(listed, whole, asked, known) or claims.dynamic != list(earlier)
 
     async def _list(self) -> api.ListPodResourcesResponse:
         if self._channel is None:

@@ -98,23 +98,12 @@ class Judge:
             return Progress(Stage.REFUSED, str(refusal))
         return Progress(Stage.DIFFERS, f"it would take: {planned}") if planned.steps else Progress(Stage.AS_DECLARED)
 
-    def sharing(self, card: str) -> tuple[str, ...]:
-        """The card, and the others of its IOMMU groups."""
-        groups = {one.group for one in self._node.sightings[card].seen.functions.values()} - {None}
-        others = {one.card for one in self._node.snapshot.functions.values() if one.group in groups}
-        return tuple(sorted({card, *others}))
-
     def holders(self, card: str, names: Mapping[str, str] | None = None) -> str | None:
         """Whom the kubelet has, or may have, given a part of it. `names` can say better who holds a device."""
-        engine, cards = self._engine, self.sharing(card)
-        if not engine.claims.has_source:
+        if not self._engine.claims.has_source:
             return "a record of who holds what: neither the kubelet's checkpoint nor pod-resources can be read"
-        ids = {
-            key for one in cards for key in (*engine.inventory.by_card.get(one, ()), *self._node.sightings[one].devices)
-        }
-        known = self._node.holders.by_device
-        held = [key for key in ids if key in known or engine.may_be_held(key)]
-        found = {(names or {}).get(key) or (known[key].name if key in known else "a pod") for key in held}
+        held = self._engine.holders_on(self._node.sharing(card))
+        found = {(names or {}).get(key, holder.name) for key, holder in held.items()}
         return some(sorted(found | set(self._containers(card)))) or None
 
     def _containers(self, card: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from deviceplugin import reasons
 from deviceplugin.addresses import first_function, is_address
 from deviceplugin.cards.history import HELD, History
 from deviceplugin.model import Finding, Inventory, Offer
-from deviceplugin.reasons import REASONS, Nature
+from deviceplugin.reasons import REASONS, Action, Nature
 from deviceplugin.report import announcements
 from deviceplugin.report.changes import changed_offers
 from deviceplugin.state.format import State
@@ -96,6 +96,4 @@ def _card(notice: Finding) -> str:
 def _is_fault(found: Finding) -> bool:
     """A busy group is none, and neither is a card that has not been set up."""
     is_notice = REASONS[found.reason].nature is Nature.NOTICE
-    return found.reason in _ABOUT_THE_CARD or not (
-        is_notice or found.reason in (reasons.GROUP_IN_USE, reasons.CORDONED, reasons.PROVISIONING)
-    )
+    return found.reason in _ABOUT_THE_CARD or not (is_notice or REASONS[found.reason].action is Action.NONE)

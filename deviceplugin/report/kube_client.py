@@ -1,25 +1,16 @@
 """The writes to the Kubernetes API. They block, so they are called from the reporter's thread."""
 
-import contextlib
-import socket
-import ssl
-import threading
 import time
-import urllib.request
-from typing import Any
 
-import httpx2
-from lightkube import ApiError, Client, KubeConfig
-from lightkube.config.client_adapter import verify_cluster
+from lightkube import ApiError
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
 from deviceplugin.report.announcements import CONDITION_TYPE, Condition, Event
+from deviceplugin.report.kube_connection import connect
 from deviceplugin.report.status import timestamp
 
 _COMPONENT = "kubevirt-gpu-plugin"
 _REPEATS_WITHIN = 600.0
-_DEADLINE = 10.0
-_NO_REUSE = httpx2.Limits(max_keepalive_connections=0)  # so that each request has a connection to cut
 
 # The generated models would cost 10 MiB for the sake of two small documents.
 _Event = create_namespaced_resource("", "v1", "Event", "events")
@@ -30,59 +21,12 @@ class Rejected(Exception):
     """The API server will never take this event."""
 
 
-class _WithDeadline(httpx2.HTTPTransport):
-    """httpx's timeouts are for each read, so a reply that drips would never end. This cuts the connection."""
-
-    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        connections: list[socket.socket] = []
-        overdue = threading.Event()
-
-        def note(event: str, facts: dict[str, Any]) -> None:
-            if event.endswith(".connect_tcp.complete"):  # a copy, because TLS takes the original over
-                connections.append(facts["return_value"].get_extra_info("socket").dup())
-
-        def cut() -> None:
-            overdue.set()
-            for connection in connections:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
-
-        request.extensions["trace"] = note
-        timer = threading.Timer(_DEADLINE, cut)
-        timer.start()
-        try:
-            response = super().handle_request(request)
-            response.read()
-            return response
-        finally:
-            timer.cancel()
-            for connection in connections:
-                connection.close()
-            if overdue.is_set():
-                raise TimeoutError(f"no whole reply in {_DEADLINE:g} s")
-
-
-def _connect() -> Client:
-    config = KubeConfig.from_env().get()
-    if config is None or config.user is None:
-        raise LookupError("there is no service account token or kubeconfig")
-    context = verify_cluster(config.cluster, config.user, config.abs_file)
-    # From Python 3.13 this flag refuses a CA without a key usage, such as MicroK8s's, which Go's clients accept.
-    # The chain and the server's name are still verified.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    # httpx reads the proxy variables only for a transport of its own making.
-    server, proxies = httpx2.URL(config.cluster.server), urllib.request.getproxies()
-    proxy = None if urllib.request.proxy_bypass(server.host) else proxies.get(server.scheme, proxies.get("all"))
-    proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
-    return Client(config, transport=_WithDeadline(verify=context, proxy=proxy, limits=_NO_REUSE))
-
-
 class KubeClient:
     """Writes events and the Node's condition. It needs no right to read."""
 
     def __init__(self, node: str) -> None:
         self._node = node
-        self._client = _connect()
+        self._client = connect()
         self._sent: dict[Event, tuple[str, int, float]] = {}
 
     def send_event(self, event: Event) -> None:

@@ -36,6 +36,7 @@ def rules_of(config: Config) -> Iterator[Rule]:
     yield from (_of_selector(f"the pool {pool.name}", pool.match) for pool in config.pools)
     yield from (_of_alias(old, new) for old, new in config.aliases.items())
     yield from (_of_selector("an exclusion", selector) for selector in config.exclude)
+    yield from (_of_selector("a selector under dra", selector) for selector in config.dra)
     yield from (_of_selector("a rule under cards", rule.match) for rule in config.cards)
 
 
@@ -49,6 +50,7 @@ def matched_rules(node: Node) -> list[str]:
     used = Config(
         pools=tuple(pools.values()),
         aliases={old: new for old, new in node.config.aliases.items() if old in names},
+        dra=tuple({id(one): one for device in devices for one in node.pools.dra_selectors_of(device)}.values()),
         exclude=tuple(exclusions.values()),
         cards=tuple(filter(None, (node.pools.rule_of(as_device(card)) for card in node.state.cards.values()))),
     )

@@ -134,6 +134,7 @@ class Status(_Part, frozen=True):
     vgpu_types: list[VgpuType] = []
     config_digest: str = ""  # equal on nodes with the same configuration
     matched_rules: list[str] = []
+    container_runtime: str = ""  # known only where DRA is in use
 
     @property
     def devices(self) -> list[DeviceStatus]:
@@ -184,6 +185,7 @@ def describe(
         _vgpu_types(engine),
         hashlib.blake2s(msgspec.json.encode(engine.config, enc_hook=plain), digest_size=8).hexdigest(),
         matched_rules(engine.node),
+        engine.state.boot.container_runtime,
     )
 
 
@@ -225,7 +227,7 @@ def _device(offer: Offer, engine: Engine) -> DeviceStatus:
     device, held = offer.device, offer.holder
     holder = None
     if held:
-        stale = held.source != "pod-resources"
+        stale = not held.is_certain
         holder = HolderStatus(held.source, stale, held.namespace, held.pod, held.pod_uid, held.vm)
     return DeviceStatus(
         id=device.id,

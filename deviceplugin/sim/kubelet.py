@@ -67,6 +67,7 @@ class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer)
         self.assignments: list[Assignment] = []
         self.registrations: list[api.RegisterRequest] = []
         self.pod_lists = 0
+        self.claims: dict[str, pods_api.DynamicResource] = {}  # by pod
         # Ways in which a real kubelet misbehaves.
         self.on_register: Literal["connect", "reject", "ignore"] = "connect"
         self.lists_pods = True
@@ -157,6 +158,9 @@ class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer)
                 for held in self.assignments:
                     if held.pod == pod:
                         container.devices.add(resource_name=held.resource, device_ids=held.ids)
+            for pod, claim in list(self.claims.items()) if self.lists_pods else ():
+                container = answer.pod_resources.add(name=pod, namespace="default").containers.add(name="compute")
+                container.dynamic_resources.append(claim)
         return answer
 
     def counts(self, resource: str) -> tuple[int, int]:

@@ -139,5 +139,7 @@ def empty(node: FakeNode) -> None:
 
 PRESETS: dict[str, Callable[[FakeNode], None]] = {
     preset.__name__.replace("_", "-"): preset
-    for preset in (mixed, hgx_h100, t4_vgpu, workstation, grace, mig, sriov_vgpu, bare, empty)
+    for preset in (mixed, hgx_h100, t4_vgpu, workstation, grace, mig, sriov_vgpu, empty)
 }
+# These need setting up before they serve anything.
+UNPREPARED: dict[str, Callable[[FakeNode], None]] = {"bare": bare}

@@ -115,6 +115,7 @@ class Boot(Struct):
     replugged: set[str] = set()  # their ports' error counters have not been read since
     unanswering: set[str] = set()  # silent since a failed reset or wake
     since: dict[str, tuple[bool, float]] = {}  # by listed device: its health, and the wall-clock time it began
+    container_runtime: str = ""  # as the Node gives it
     work: dict[str, Work] = {}
     catalogs: dict[str, dict[str, TypeFacts]] = {}  # by GPU model and vGPU type name
 
@@ -157,6 +158,26 @@ class HistoryEntry(Struct, frozen=True):
     devices: tuple[str, ...] = ()
 
 
+class PreparedDevice(Struct, frozen=True):
+    id: str
+    name: str  # in the ResourceSlice
+    card: str
+    request: str
+    nodes: tuple[str, ...]
+    attributes: dict[str, dict[str, str | int]]
+
+
+class PreparedClaim(Struct, frozen=True):
+    """A ResourceClaim whose devices have been given out, with all that it takes to write its files again."""
+
+    namespace: str
+    name: str
+    pod_claim_name: str | None  # for one that was made from a template
+    pods: tuple[tuple[str, str], ...]  # the name and UID of each that it was reserved for
+    devices: tuple[PreparedDevice, ...]
+    boot: str
+
+
 class State(Struct):
     """The whole file. All but `boot` outlives a reboot."""
 
@@ -177,6 +198,8 @@ class State(Struct):
     node_labels: dict[str, str] | None = None  # as last known
     name_owners: dict[str, Device] = {}  # by resource: a device that was listed under it
     last_listed: dict[str, dict[str, int]] = {}  # by card: how many devices of each resource
+    dra_cards: set[str] = set()  # those that are served over DRA now, whatever the configuration wants
+    dra_claims: dict[str, PreparedClaim] = {}  # by UID
 
 
 class Opened(NamedTuple):

@@ -14,9 +14,11 @@ image:
 
 # The configuration file; see docs/configuration.md. Changes apply without a restart.
 # It can be text, or structured. Only a structured one is checked at install time.
-config: ""
+config:
+# A `dra` key in a configuration adds DRA's mounts, rights and DeviceClasses; see docs/dra.md. This names the driver.
+draDriver: kubevirt-gpu.internal
 
-# For vGPU hosts and repair: the kernel log, /dev/nvidia*, writable sysfs and the driver's root.
+# For vGPU hosts, provisioning and repair: the kernel log, /dev/nvidia*, writable sysfs and the driver's root.
 privileged: false
 # With `privileged`: / for a driver installed on the node, /run/nvidia/driver for the GPU Operator's.
 driverRoot: /

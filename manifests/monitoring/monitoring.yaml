@@ -74,7 +74,7 @@ spec:
         - alert: GPUFailedUnderVM
           expr: >-
             count by (node, gpu, holder_namespace, holder_pod, holder_vm)
-            (deviceplugin_device_holder{source="pod-resources"} and on (node, device) (deviceplugin_device_healthy == 0))
+            (deviceplugin_device_holder{source=~"pod-resources|dra"} and on (node, device) (deviceplugin_device_healthy == 0))
           for: 1m
           labels: {severity: critical}
           annotations:

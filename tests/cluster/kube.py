@@ -82,16 +82,18 @@ def configure(text):
 class Launcher:
     """A pod shaped like KubeVirt's virt-launcher."""
 
-    def __init__(self, vm, resource, count=1):
+    def __init__(self, vm, resource=None, count=1, claim=None):
+        """`claim` names a ResourceClaim or a template, as a pod's spec does."""
         self.name = f"virt-launcher-{vm}-x7k2p"
         compute = {
             "name": "compute",
             "image": IMAGE,
             "command": ["sleep", "infinity"],
-            "resources": {"limits": {resource: count}},
+            "resources": {"claims": [{"name": "gpus"}]} if claim else {"limits": {resource: count}},
             "securityContext": {"runAsUser": 107, "capabilities": {"drop": ["ALL"]}},
         }
         spec = {"containers": [compute], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1}
+        spec |= {"resourceClaims": [{"name": "gpus", **claim}]} if claim else {}
         apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self.name}, "spec": spec})
 
     def status(self):

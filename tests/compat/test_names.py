@@ -34,7 +34,7 @@ def keys(value, path):
         yield from keys(item, f"{path}[]")
 
 
-def offered(rig):
+def offered(rig, example):
     """What a script could depend on, from a node where there is something to say about everything."""
     daemon = rig.start(config="")
     rig.ask("cordon", GPU_B, "test")
@@ -43,7 +43,6 @@ def offered(rig):
     eventually(lambda: rig.source("nvml").state, "working")
     answer = rig.allocate(T4, [GPU_A])[0]
     found = {f"variable {name}" for name in answer.envs} | {f"node {node.host_path}" for node in answer.devices}
-    example = "manifests/examples"
     for command in (
         ["status"],
         ["doctor"],
@@ -76,7 +75,7 @@ def test_no_json_key_metric_route_or_resource_is_gone(released, current, mixed, 
     mixed.kubelet.admit("virt-launcher-a-12345", {T4: [GPU_A]})
     mixed.daemon.stop()
     released.use_in(mixed)
-    old = offered(mixed)
+    old = offered(mixed, released.tree / "manifests/examples")
     assert {"status.resources[].devices[].holder.vm: str", "route /readyz"} <= old
     current.use_in(mixed)
-    assert old - offered(mixed) == set()
+    assert old - offered(mixed, released.tree / "manifests/examples") == set()

@@ -1,6 +1,7 @@
 """Provisioning on a real kernel, with QEMU to say whether the result works."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,23 @@ PASSTHROUGH, MDEVS, ON_VFS = "use: passthrough", "vgpus: {GRID T4-2Q: 2}", "vgpu
 _PATIENCE = 600
 
 
+@pytest.fixture(scope="module")
+def driver_root():
+    """A system of its own, as the GPU Operator's is. Only from inside it can the script find its shell."""
+    root = Path("/run/nvidia/driver")
+    for directory in ("usr/lib/nvidia", "bin", "sys"):
+        (root / directory).mkdir(parents=True)
+    script = Path("hack/lab/kernel/sriov-manage").read_text().replace("/bin/sh", "/bin/ash")
+    (root / "usr/lib/nvidia/sriov-manage").write_text(script)
+    (root / "usr/lib/nvidia/sriov-manage").chmod(0o755)
+    shutil.copy("/run/busybox", root / "bin")
+    for name in ("sh", "ash", "cat", "basename", "readlink"):
+        (root / "bin" / name).symlink_to("busybox")
+    subprocess.run(["/run/busybox", "mount", "--bind", "/sys", root / "sys"], check=True)
+
+
 @pytest.fixture
-def rig(rig):
-    (tools := Path("/run/nvidia/driver/usr/lib/nvidia")).mkdir(parents=True, exist_ok=True)
-    shutil.copy("hack/lab/kernel/sriov-manage", tools)
+def rig(rig, driver_root):
     yield rig
     switch_to(rig, EVENTS_ONLY)
 

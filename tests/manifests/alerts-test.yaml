@@ -16,6 +16,7 @@ tests:
       - {series: 'deviceplugin_device_planned{node="n", gpu="g4", device="e"}', values: 1+0x40}
       - {series: 'deviceplugin_card_problem{node="n", gpu="g5", reason="card-missing"}', values: 1+0x40}
       - {series: 'deviceplugin_card_problem{node="n", gpu="g6", reason="card-idle"}', values: 1+0x40}
+      - {series: 'deviceplugin_card_problem{node="n", gpu="g8", reason="not-as-declared"}', values: 1+0x40}
       - {series: 'deviceplugin_card_problem{node="n", gpu="g7", reason="off-bus"}', values: 1+0x40}
       - {series: 'deviceplugin_resource_registered{node="n", resource="lost"}', values: 0+0x40}
       - {series: 'deviceplugin_resource_registered{node="n", resource="restarted"}', values: 1 0 1+0x40}
@@ -108,3 +109,11 @@ tests:
               summary: "Card g7 on n has failed: off-bus"
               description: "Card g7 on n offers nothing, and has the fault off-bus. No VM is known to hold it."
               runbook: docs/runbooks.md#a-gpu-is-unhealthy
+      - alertname: GPUNotAsDeclared
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {node: "n", gpu: g8, reason: not-as-declared, severity: warning}
+            exp_annotations:
+              summary: "Card g8 on n is not as the configuration declares"
+              description: "Card g8 on n differs from its rule, and nothing is changing that (not-as-declared). No VM is known to hold it."
+              runbook: docs/runbooks.md#a-card-is-not-as-declared

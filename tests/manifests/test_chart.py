@@ -141,3 +141,19 @@ def test_a_slip_is_refused_at_install_time(values, named):
 def test_a_structured_configuration_means_what_its_text_does(text):
     found = rendered(yaml.safe_dump({"config": yaml.safe_load(text)}))
     assert load.parse(found["ConfigMap", NAME]["data"]["config.yaml"]) == load.parse(text)
+
+
+@pytest.mark.parametrize("values", ["config: {dra: []}", 'config: "dra: [{pciId: 2330}]"', "config: '{\"dra\": []}'"])
+def test_a_dra_key_adds_its_mounts_rights_and_classes(values):
+    found = rendered(values, "--set=draDriver=gpus.example.com")
+    assert {name for kind, name in found if kind == "DeviceClass"} == {
+        f"{one}.gpus.example.com" for one in ("passthrough", "vgpu", "other")
+    }
+    assert {"ClusterRole", "ValidatingAdmissionPolicy"} <= {kind for kind, name in found if name == f"{NAME}-dra"}
+    assert {"cdi", "plugins-registry"} <= {volume["name"] for volume in pod(found)["volumes"]}
+
+
+def test_without_it_nothing_of_dra_is_mounted_or_granted():
+    assert not any(word in helm("config: '# dra: later'").stdout for word in ("resource.k8s.io", "cdi", "registry"))
+    found = rendered("nodeGroups: {a: {config: {dra: []}}, b: {nodeSelector: {kind: b}}}")
+    assert ["cdi" in str(pod(found, f"{NAME}-{group}")) for group in "ab"] == [True, False]

@@ -119,6 +119,8 @@ class Actions:
                 _expect(lambda: self._driver_of(address) != driver, f"{address} did not leave {driver}")
         if wanted is None:
             self._write(self._paths.sys / "bus/pci/drivers_probe", address)
+            with contextlib.suppress(StepFailed):  # the node may have no driver for it
+                _expect(lambda: self._driver_of(address), "")
             return
         if self._driver_of(address) != wanted:
             self._write(self._paths.pci_drivers / wanted / "bind", address)

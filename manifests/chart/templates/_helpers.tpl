@@ -46,3 +46,11 @@
 {{- define "anyPrivileged" -}}
 {{- range include "groups" . | fromJson }}{{ include "on" .privileged }}{{ end }}
 {{- end }}
+
+{{- /* Of a group's values: not empty if its configuration has the key `dra`, even with an empty list. */ -}}
+{{- define "dra" -}}
+{{- $config := .config | default dict }}
+{{- if kindIs "string" $config }}
+{{- if or (regexMatch "(?m)^dra *:" $config) (hasKey (fromYaml $config) "dra") }}on{{ end }}
+{{- else if hasKey $config "dra" }}on{{ end }}
+{{- end }}

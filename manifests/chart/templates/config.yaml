@@ -1,4 +1,5 @@
 {{- range $name, $values := include "groups" . | fromJson }}
+{{- $config := $values.config | default "" }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -6,5 +7,5 @@ metadata:
   name: {{ $name }}
   namespace: {{ $.Values.namespace | quote }}
 data:
-  config.yaml: {{ kindIs "string" $values.config | ternary $values.config (toYaml $values.config) | quote }}
+  config.yaml: {{ kindIs "string" $config | ternary $config (toYaml $config) | quote }}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- $kubeApi := include "on" .Values.kubeApi | empty | not }}
 {{- range $name, $_ := include "groups" . | fromJson }}
 {{- $privileged := include "on" .privileged }}
+{{- $dra := include "dra" . }}
 {{- $port := int .httpPort }}
 {{- $driverMount := eq .driverRoot "/" | ternary "/" (dir .driverRoot) }}
 {{- $own := dict "app.kubernetes.io/name" $name }}
@@ -76,6 +77,10 @@ spec:
             {{- if $privileged }}
             - {name: DEVICEPLUGIN_DRIVER_ROOT, value: {{ printf "/host/driver/%s" (base .driverRoot) | clean | quote }}}
             {{- end }}
+            {{- if $dra }}
+            - {name: DEVICEPLUGIN_DRA_DRIVER, value: {{ $.Values.draDriver | default "kubevirt-gpu.internal" | quote }}}
+            - {name: DEVICEPLUGIN_CDI_DIR, value: /var/run/cdi}
+            {{- end }}
             {{- range .extraEnv }}
             - {{ hasKey . "value" | ternary (merge (dict "value" (include "text" .value)) .) . | toJson }}
             {{- end }}
@@ -118,6 +123,10 @@ spec:
             - {name: sys, mountPath: /sys}
             - {name: driver, mountPath: /host/driver, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
+            {{- if $dra }}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: cdi, mountPath: /var/run/cdi}
+            {{- end }}
             {{- with .extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -131,6 +140,10 @@ spec:
         {{- if $privileged }}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: driver, hostPath: {path: {{ $driverMount | quote }}, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- if $dra }}
+        - {name: plugins-registry, hostPath: {path: "{{ .kubeletRoot }}/plugins_registry", type: Directory}}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
         {{- end }}
         {{- with .extraVolumes }}
         {{- toYaml . | nindent 8 }}

@@ -1,0 +1,74 @@
+"""The files that carry a claim's devices into its containers: a CDI spec, and the metadata that KubeVirt reads."""
+
+import json
+import shutil
+from pathlib import Path
+
+from deviceplugin import files
+from deviceplugin.state.format import PreparedClaim, PreparedDevice
+
+_IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
+
+
+class ClaimFiles:
+    """Runtimes read only the top of `cdi_dir`, so the metadata can lie below it, and go with it at a reboot."""
+
+    def __init__(self, cdi_dir: Path, driver: str, pool: str) -> None:
+        self._cdi_dir = cdi_dir
+        self._driver = driver
+        self._pool = pool
+
+    def cdi_id(self, uid: str, device: PreparedDevice) -> str:
+        """With the claim's UID, because runtimes cache specs."""
+        return f"{self._driver}/device={uid}-{device.name}"
+
+    def write(self, uid: str, claim: PreparedClaim) -> None:
+        directory = self._cdi_dir / self._driver / uid
+        directory.mkdir(parents=True, exist_ok=True)
+        for request in {device.request for device in claim.devices}:
+            files.write_atomically(directory / f"{request}.json", self._metadata(uid, claim, request), 0o644)
+        devices = [
+            {
+                "name": self.cdi_id(uid, device).partition("=")[2],
+                "containerEdits": {
+                    "deviceNodes": [{"path": node} for node in device.nodes],
+                    "mounts": [self._mount(directory, claim, device.request)],
+                },
+            }
+            for device in claim.devices
+        ]
+        spec = {"cdiVersion": "0.5.0", "kind": f"{self._driver}/device", "devices": devices}
+        files.write_atomically(self._spec(uid), json.dumps(spec).encode(), 0o644)
+
+    def remove(self, uid: str) -> None:
+        files.remove(self._spec(uid))
+        shutil.rmtree(self._cdi_dir / self._driver / uid, ignore_errors=True)
+
+    def _spec(self, uid: str) -> Path:
+        return self._cdi_dir / f"{self._driver}-{uid}.json"
+
+    def _mount(self, directory: Path, claim: PreparedClaim, request: str) -> dict[str, object]:
+        home = (
+            f"resourceclaimtemplates/{claim.pod_claim_name}" if claim.pod_claim_name else f"resourceclaims/{claim.name}"
+        )
+        return {
+            "hostPath": str(directory / f"{request}.json"),
+            "containerPath": f"{_IN_CONTAINER}/{home}/{request}/{self._driver}-metadata.json",
+            "options": ["ro", "bind"],
+        }
+
+    def _metadata(self, uid: str, claim: PreparedClaim, request: str) -> bytes:
+        devices = [
+            {"driver": self._driver, "pool": self._pool, "name": device.name, "attributes": device.attributes}
+            for device in claim.devices
+            if device.request == request
+        ]
+        return json.dumps(
+            {
+                "apiVersion": "metadata.resource.k8s.io/v1alpha1",
+                "kind": "DeviceMetadata",
+                "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": uid, "generation": 1},
+                **({"podClaimName": claim.pod_claim_name} if claim.pod_claim_name else {}),
+                "requests": [{"name": request, "devices": devices}],
+            }
+        ).encode()

@@ -1,0 +1,168 @@
+"""DRA with the real scheduler, kubelet and containerd. These come last, and make a node of their own."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from deviceplugin.config.settings import DRA_DRIVER
+from deviceplugin.sim.presets import vgpu_id
+from tests.cluster import kube
+from tests.cluster.kube import MINOR, NAMESPACE, NODE, PLUGIN, Launcher, get, gpus, kubectl, sim, soon
+from tests.cluster.test_real_cluster import group_of
+from tests.cluster.test_rollouts import ON_THE_SIMULATOR, helm, overlay, remove_the_plugin, rolled_out
+from tests.kubevirt_reader import BASE, device_for
+from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4
+
+pytestmark = pytest.mark.skipif(MINOR < 34, reason="DRA needs Kubernetes 1.34")
+
+
+def configure(*addresses):
+    kube.configure(json.dumps({"dra": [{"address": one} for one in addresses], "timings": {"kubeletWarmUp": "3s"}}))
+
+
+def use_preset(directory, preset):
+    generator = {"name": "gpu-simulator", "namespace": NAMESPACE, "behavior": "merge", "literals": [f"PRESET={preset}"]}
+    objects = yaml.safe_load_all(kubectl("kustomize", overlay(directory, "simulated", configMapGenerator=[generator])))
+    for one in objects:
+        if one["metadata"]["name"].startswith("gpu-simulator"):
+            kube.apply(one)
+    rolled_out(NAMESPACE, "gpu-simulator")
+
+
+def in_slices():
+    attributes = (
+        one["attributes"] for item in get("resourceslices")["items"] for one in item["spec"].get("devices", ())
+    )
+    return {(own.get("mdevUUID") or own["resource.kubernetes.io/pciBusID"])["string"] for own in attributes}
+
+
+def claim_for(name, device_class, test="true"):
+    selectors = [{"cel": {"expression": f'cel.bind(own, device.attributes["{DRA_DRIVER}"], {test})'}}]
+    request = {"name": "gpu", "exactly": {"deviceClassName": f"{device_class}.{DRA_DRIVER}", "selectors": selectors}}
+    claim = {"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}
+    kube.apply({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", **claim})
+    return {"resourceClaimName": name}
+
+
+def example(name):
+    template, _ = yaml.safe_load_all(Path("manifests/examples/dra", name).read_text())
+    kube.apply(template)
+    return {"resourceClaimTemplateName": template["metadata"]["name"]}
+
+
+def device_in(launcher, claim, request="gpu"):
+    files = {path: launcher.run(f"cat {path}") for path in launcher.run(f"find {BASE} -type f").split()}
+    return device_for(files, request, claim.get("resourceClaimName"), "gpus")
+
+
+def test_the_chart_serves_the_selected_cards(tmp_path):
+    remove_the_plugin()
+    kubectl("delete", "-n", NAMESPACE, f"serviceaccount/{PLUGIN}", f"configmap/{PLUGIN}")
+    use_preset(tmp_path, "mixed")
+    config = {"dra": [{"address": "*"}], "nvml": "off", "timings": {"kubeletWarmUp": "3s"}}
+    values = {"createNamespace": False, "config": config, **ON_THE_SIMULATOR}
+    helm("install", "dra", "manifests/chart", "-f", "-", values=values)
+    rolled_out(NAMESPACE)
+    soon(lambda: len(in_slices()), 8)
+    soon(lambda: get("node", NODE)["status"]["allocatable"][T4], "0")
+    said = json.loads(
+        kube.attempt("exec", "-n", NAMESPACE, f"ds/{PLUGIN}", "--", "deviceplugin", "doctor", "-o", "json").stdout
+    )
+    assert "containerd://1.7" in next(one["evidence"] for one in said["results"] if one["check"] == "cdi")
+
+
+@pytest.mark.parametrize("kind", ["passthrough", "mdev", "sriov-vgpu"])
+def test_a_launcher_gets_its_nodes_and_metadata(kind):
+    device_class = "passthrough" if kind == "passthrough" else "vgpu"
+    claim = example("vgpu.yaml") if kind == "mdev" else claim_for(kind, device_class, f'own.kind == "{kind}"')
+    launcher = Launcher("db", claim=claim).running()
+    device = device_in(launcher, claim)
+    nodes = launcher.run("find /dev/vfio -maxdepth 1 -type c -readable -writable").split()
+    assert sorted(nodes) == [f"/dev/vfio/{group_of(device)}", "/dev/vfio/vfio"]
+    assert (kube.devices()[device]["kind"], kube.devices()[device]["holder"]["vm"]) == (kind, "db")
+    assert device in gpus("holders", "--vm", "db").stdout
+
+
+def test_a_pod_waits_while_its_gpu_is_gone_and_hears_when_it_fails():
+    sim("remove", GPU_B)
+    soon(lambda: GPU_B not in in_slices())
+    launcher = Launcher("patient", claim=claim_for("gpus", "passthrough", f'own.physicalGpu == "{GPU_B}"'))
+    soon(launcher.is_waiting)
+    sim("rescan")
+    launcher.running()
+    sim("off-bus", GPU_B)
+    soon(lambda: list(launcher.health().values()), ["Unhealthy"])
+    assert GPU_B not in in_slices() and launcher.status()["phase"] == "Running"
+    launcher.delete()
+    sim("on-bus", GPU_B)
+
+
+def test_a_running_pod_survives_a_kubelet_restart_a_killed_plugin_and_a_rolling_update():
+    claim = claim_for("survivor", "passthrough")
+    launcher = Launcher("survivor", claim=claim).running()
+    container, before = launcher.status()["containerStatuses"][0]["containerID"], get("resourceslices")["items"][0]
+    os.kill(int(Path("/run/k8s/kubelet.pid").read_text()), signal.SIGTERM)
+    soon(lambda: get("resourceslices")["items"][0]["metadata"]["uid"] != before["metadata"]["uid"])
+    plugin = kube.plugin_pod()["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+    subprocess.run(["ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", plugin], check=True)
+    soon(lambda: kube.plugin_pod()["status"]["containerStatuses"][0]["restartCount"], 1)
+    kubectl("rollout", "restart", "-n", NAMESPACE, f"ds/{PLUGIN}")
+    rolled_out(NAMESPACE)
+    other = claim_for("other", "passthrough")
+    assert {device_in(Launcher("other", claim=other).running(), other), device_in(launcher, claim)} == {GPU_A, GPU_B}
+    assert launcher.status()["containerStatuses"][0]["containerID"] == container
+
+
+def test_a_card_moves_each_way_and_is_never_given_out_twice():
+    claim = claim_for("mover", "passthrough", f'own.physicalGpu == "{GPU_A}"')
+    over_dra = Launcher("over-dra", claim=claim).running()
+    configure(GPU_B, HOST_A)
+    soon(in_slices, {GPU_B, vgpu_id(HOST_A, 0), vgpu_id(HOST_A, 1)})
+    soon(lambda: kube.devices()[vgpu_id(HOST_B, 0)]["healthy"])
+    listed = Launcher("listed", T4)
+    soon(listed.is_waiting)
+    over_dra.delete()
+    assert listed.running().device_ids() == GPU_A
+    configure(GPU_A, GPU_B)
+    soon(lambda: "changing-sides" in str(kube.devices()[GPU_A]["findings"]))
+    again = Launcher("again", claim=claim)
+    soon(again.is_waiting)
+    listed.delete()
+    assert device_in(again.running(), claim) == GPU_A
+    soon(lambda: get("node", NODE)["status"]["allocatable"][T4], "0")
+
+
+def test_the_token_can_write_only_its_own_nodes_slices():
+    token = kube.in_plugin("cat", "/var/run/secrets/kubernetes.io/serviceaccount/token")
+
+    def attempt(node=NODE, driver=DRA_DRIVER):
+        spec = {"driver": driver, "nodeName": node, "pool": {"name": node, "resourceSliceCount": 1}}
+        one = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "a"}, "spec": spec}
+        return kube.attempt("--token", token, "create", "--dry-run=server", "-f", "-", stdin=json.dumps(one)).stderr
+
+    assert (
+        attempt() == ""
+        and "only its own" in attempt(node="neighbour")
+        and "only its own" in attempt(driver="a.example")
+    )
+    assert "Forbidden" in kube.attempt("--token", token, "get", "resourceclaims").stderr
+
+
+def test_two_gpus_are_matched_on_one_pcie_root(tmp_path):
+    configure("*")
+    use_preset(tmp_path, "hgx-h100")
+    kubectl("rollout", "restart", "-n", NAMESPACE, f"ds/{PLUGIN}")
+    rolled_out(NAMESPACE)
+    soon(lambda: len(in_slices()), 12)
+    # With one of the first pair out, the first two in the slice are under different roots.
+    kube.in_plugin("deviceplugin", "cordon", "0000:12:00.0", "--reason", "test")
+    soon(lambda: len(in_slices()), 11)
+    claim = example("two-gpus.yaml")
+    launcher = Launcher("pair", claim=claim).running()
+    pair = sorted(device_in(launcher, claim, request)[5:7] for request in ("first", "second"))
+    assert pair in (["41", "44"], ["86", "87"], ["bb", "be"])
