@@ -3,6 +3,7 @@
 import contextlib
 from pathlib import Path
 
+from deviceplugin.files import unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.writer.programs import roots
@@ -24,8 +25,8 @@ def likely_rival(paths: HostPaths, driver_root: Path, card: Facts) -> str:
                 return "driverctl, which has an override for it"
             if definitions & card.seen.functions.keys():
                 return "mdevctl, which has definitions for it"
-    for pid in filter(str.isdigit, sysfs.names(paths.proc)):
-        with contextlib.suppress(OSError):
-            if manager := _MANAGERS.get((paths.proc / pid / "comm").read_text(errors="replace").strip()):
-                return manager
+        for pid in filter(str.isdigit, sysfs.names(paths.proc)):
+            with unless_absent(), contextlib.suppress(ProcessLookupError):
+                if manager := _MANAGERS.get((paths.proc / pid / "comm").read_text(errors="replace").strip()):
+                    return manager
     return _KUBEVIRT if any(one.mdev_capable for one in card.parents) else "the GPU Operator, or a script on the node"
