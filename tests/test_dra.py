@@ -66,6 +66,16 @@ def test_without_the_key_nothing_of_dra_or_provisioning_is_imported(mixed):
     assert not [task for task in mixed.status().tasks if "dra" in task.name]
 
 
+def test_events_and_the_condition_go_on_beside_the_slices(mixed, dra):
+    mixed.start("--kube-api", config=ALL, dra=dra)
+    eventually(lambda: len(dra.listed()), 8)
+    eventually(lambda: dra.condition()["reason"], "DevicesHealthy")
+    mixed.node.remove(GPU_A)
+    eventually(lambda: dra.condition()["status"], "False")
+    assert GPU_A in eventually(lambda: dra.events("Node"))[0]["message"]
+    eventually(lambda: {mixed.source(name).state for name in ("kubernetes-api", "dra-slices")}, {"working"})
+
+
 def test_a_large_pool_is_split_and_a_fault_is_one_write(rig, dra):
     for bus in range(0x40, 0x4A):
         presets.t4_host(rig.node, f"0000:{bus:x}:00.0", 16)

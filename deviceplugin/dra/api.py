@@ -6,11 +6,10 @@ from typing import Any
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
 from deviceplugin.dra.slices import Slice, Writes
-from deviceplugin.report.kube_connection import connect
+from deviceplugin.report.kube_connection import connect, patch_node_status
 
 _Slice = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
 _Claim = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
-_Node = create_global_resource("", "v1", "Node", "nodes")
 _WATCH_LASTS = 600
 
 
@@ -23,8 +22,8 @@ class DraApi:
         self._client = connect()
 
     def node(self) -> tuple[str, str]:
-        """Its UID and container runtime. A patch, unlike a read, can be confined to our own Node."""
-        reply: dict[str, Any] = self._client.patch(_Node.Status, self._node, {}, dry_run=True)
+        """Its UID and container runtime."""
+        reply = patch_node_status(self._client, self._node, {}, dry_run=True)
         return reply["metadata"]["uid"], reply.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion", "")
 
     def claim(self, namespace: str, name: str) -> dict[str, Any]:

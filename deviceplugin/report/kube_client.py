@@ -3,10 +3,10 @@
 import time
 
 from lightkube import ApiError
-from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+from lightkube.generic_resource import create_namespaced_resource
 
 from deviceplugin.report.announcements import CONDITION_TYPE, Condition, Event
-from deviceplugin.report.kube_connection import connect
+from deviceplugin.report.kube_connection import connect, patch_node_status
 from deviceplugin.report.status import timestamp
 
 _COMPONENT = "kubevirt-gpu-plugin"
@@ -14,7 +14,6 @@ _REPEATS_WITHIN = 600.0
 
 # The generated models would cost 10 MiB for the sake of two small documents.
 _Event = create_namespaced_resource("", "v1", "Event", "events")
-_Node = create_global_resource("", "v1", "Node", "nodes")
 
 
 class Rejected(Exception):
@@ -80,9 +79,8 @@ class KubeClient:
         return self._patch_node({"status": {"conditions": [entry]}})
 
     def labels(self) -> dict[str, str] | None:
-        """A right to read Nodes could not be confined to our own. A patch can, and its reply is the Node."""
         return self._patch_node({}, dry_run=True)
 
     def _patch_node(self, patch: dict[str, object], dry_run: bool = False) -> dict[str, str] | None:
-        metadata = self._client.patch(_Node.Status, self._node, patch, dry_run=dry_run).metadata
-        return None if metadata is None else dict(metadata.labels or {})
+        metadata = patch_node_status(self._client, self._node, patch, dry_run).get("metadata")
+        return None if metadata is None else dict(metadata.get("labels") or {})

@@ -10,9 +10,12 @@ from typing import Any
 import httpx2
 from lightkube import Client, KubeConfig
 from lightkube.config.client_adapter import verify_cluster
+from lightkube.generic_resource import create_global_resource
 
 _DEADLINE = 10.0
 _NO_REUSE = httpx2.Limits(max_keepalive_connections=0)  # so that each request has a connection to cut
+# lightkube refuses a second class for a kind, so every user of the Node comes through here.
+_Node = create_global_resource("", "v1", "Node", "nodes")
 
 
 class _WithDeadline(httpx2.HTTPTransport):
@@ -62,3 +65,8 @@ def connect(streaming: bool = False) -> Client:
     proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
     transport = httpx2.HTTPTransport if streaming else _WithDeadline
     return Client(config, transport=transport(verify=context, proxy=proxy, limits=_NO_REUSE))
+
+
+def patch_node_status(client: Client, node: str, patch: dict[str, object], dry_run: bool = False) -> dict[str, Any]:
+    """Returns the whole Node. A right to read Nodes could not be confined to our own, but one to patch can."""
+    return dict(client.patch(_Node.Status, node, patch, dry_run=dry_run))

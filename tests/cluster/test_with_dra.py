@@ -13,7 +13,7 @@ from deviceplugin.config.settings import DRA_DRIVER
 from deviceplugin.sim.presets import vgpu_id
 from tests.cluster import kube
 from tests.cluster.kube import MINOR, NAMESPACE, NODE, PLUGIN, Launcher, get, gpus, kubectl, sim, soon
-from tests.cluster.test_real_cluster import group_of
+from tests.cluster.test_real_cluster import condition, events, group_of
 from tests.cluster.test_rollouts import ON_THE_SIMULATOR, helm, overlay, remove_the_plugin, rolled_out
 from tests.kubevirt_reader import BASE, device_for
 from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4
@@ -98,6 +98,8 @@ def test_a_pod_waits_while_its_gpu_is_gone_and_hears_when_it_fails():
     sim("off-bus", GPU_B)
     soon(lambda: list(launcher.health().values()), ["Unhealthy"])
     assert GPU_B not in in_slices() and launcher.status()["phase"] == "Running"
+    soon(condition, ("False", "DevicesUnhealthy"))
+    soon(lambda: events("Pod", launcher.name, "GPUUnhealthy"))
     launcher.delete()
     sim("on-bus", GPU_B)
 
