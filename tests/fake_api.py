@@ -79,6 +79,5 @@ class FakeApi(ThreadingHTTPServer):
         return [body for method, _, body in self.writes if method == "POST" and body["involvedObject"]["kind"] == kind]
 
     def condition(self):
-        return [body for _, path, body in self.writes if path.endswith("/status") and body][-1]["status"]["conditions"][
-            0
-        ]
+        patches = [body for _, path, body in self.writes if path.endswith("/status") and body]
+        return patches[-1]["status"]["conditions"][0]

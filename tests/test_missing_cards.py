@@ -51,11 +51,11 @@ def test_a_missing_card_stays_a_problem_until_it_is_forgotten(rig, api):
     rig.expect(T4, 1, 1)
     eventually(lambda: api.condition()["reason"], "CardsMissing")
     since = api.condition()["lastTransitionTime"]
-    api.writes.clear()
-    after_a_reboot(rig, lambda: None, *IN_CLUSTER)
+    after_a_reboot(rig, api.writes.clear, *IN_CLUSTER)
+    condition = eventually(api.condition)
     which = "TU104GL [Tesla T4], slot 7, PCIe serial a1-b2-c3-d4-e5-2d-b0-48"
     assert which in eventually(lambda: api.events("Node"))[0]["message"]
-    assert (api.condition()["status"], api.condition()["lastTransitionTime"]) == ("False", since)
+    assert (condition["status"], condition["lastTransitionTime"]) == ("False", since)
     assert problems(rig) == [(GPU_B, "card-missing")] and "card-missing" in rig.cli("status").stdout
     assert "nothing to forget" in rig.cli("forget", GPU_A).stderr
     rig.daemon.stop()
