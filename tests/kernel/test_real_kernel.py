@@ -25,10 +25,14 @@ def nodes_for(rig, resource, device):
 
 def test_the_simulator_reads_as_the_real_kernel_does(rig):
     node = FakeNode.create(rig.directory / "twin")
-    gpu = presets.card(WITH_AUDIO, bridges=("0000:00:11.0",), numa=-1)
-    host = presets.card(VGPU_HOST, bridges=("0000:00:13.0",), numa=-1, driver=NVIDIA, mdev_types=presets.T4_TYPES)
-    node.plug(gpu, presets.companion(gpu, 1), presets.card(ALONE, bridges=("0000:00:12.0",), numa=-1), host)
-    l40s = presets.card(SRIOV_HOST, "26b9", bridges=("0000:00:14.0",), numa=-1, driver=NVIDIA, total_vfs=2)
+    slots = {path.read_text().strip(): path.parent.name for path in Path("/sys/bus/pci/slots").glob("*/address")}
+
+    def card(address, port, *model, **more):
+        return presets.card(address, *model, bridges=(f"0000:00:{port}.0",), numa=-1, slot=slots[address[:-2]], **more)
+
+    gpu, host = card(WITH_AUDIO, 11), card(VGPU_HOST, 13, driver=NVIDIA, mdev_types=presets.T4_TYPES)
+    node.plug(gpu, presets.companion(gpu, 1), card(ALONE, 12), host)
+    l40s = card(SRIOV_HOST, 14, "26b9", driver=NVIDIA, total_vfs=2)
     types = {L40S_4Q_ID: "NVIDIA L40S-4Q"}
     node.plug(l40s, *(replace(l40s, address=vf, physfn=SRIOV_HOST, total_vfs=0, vgpu_types=types) for vf in VFS))
 
