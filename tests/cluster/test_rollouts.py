@@ -38,6 +38,12 @@ def remove_the_plugin():
     kubectl("delete", kinds, PLUGIN, "--ignore-not-found")
 
 
+def remove_the_plugin_and_its_state():
+    """Each card of an earlier preset would be missing, and their events would use up the rate limit."""
+    remove_the_plugin()
+    shutil.rmtree("/var/lib/kubevirt-gpu-plugin")
+
+
 def test_the_admission_policy_follows_a_kustomize_namespace_and_prefix(tmp_path):
     remove_the_plugin()
     kubectl("apply", "-k", overlay(tmp_path, "common", namespace="moved", namePrefix="our-"))
@@ -92,8 +98,10 @@ def test_a_change_to_the_cards_rolls_out_through_the_configmap_under_a_running_p
         kube.configure(json.dumps({"provision": "on", "cards": rules, "timings": {"kubeletWarmUp": "3s"}}))
 
     kubectl("apply", "-k", "manifests/simulated-provisioning")
-    for name in ("gpu-simulator", PLUGIN):
-        rolled_out(NAMESPACE, name)
+    rolled_out(NAMESPACE, "gpu-simulator")
+    remove_the_plugin_and_its_state()
+    kubectl("apply", "-k", "manifests/simulated-provisioning")
+    rolled_out(NAMESPACE)
     declare({"vgpus": {"GRID T4-2Q": 4}})
     expect(T4_2Q, 4, 4)
     expect(L40S_4Q, 2, 2)
@@ -106,3 +114,4 @@ def test_a_change_to_the_cards_rolls_out_through_the_configmap_under_a_running_p
     expect(T4, 1, 1)
     assert Launcher("whole", T4).running().device_ids() == GPU_A
     soon(lambda: "from nvidia to vfio-pci" in kubectl("get", "events", "--field-selector=reason=GPUProvisioning"))
+    assert "card-missing" not in kube.in_plugin("deviceplugin", "status")

@@ -14,7 +14,7 @@ from deviceplugin.sim.presets import vgpu_id
 from tests.cluster import kube
 from tests.cluster.kube import MINOR, NAMESPACE, NODE, PLUGIN, Launcher, get, gpus, kubectl, sim, soon
 from tests.cluster.test_real_cluster import condition, events, group_of
-from tests.cluster.test_rollouts import ON_THE_SIMULATOR, helm, overlay, remove_the_plugin, rolled_out
+from tests.cluster.test_rollouts import ON_THE_SIMULATOR, helm, overlay, remove_the_plugin_and_its_state, rolled_out
 from tests.kubevirt_reader import BASE, device_for
 from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4
 
@@ -61,7 +61,7 @@ def device_in(launcher, claim, request="gpu"):
 
 
 def test_the_chart_serves_the_selected_cards(tmp_path):
-    remove_the_plugin()
+    remove_the_plugin_and_its_state()
     kubectl("delete", "-n", NAMESPACE, f"serviceaccount/{PLUGIN}", f"configmap/{PLUGIN}")
     use_preset(tmp_path, "mixed")
     config = {"dra": [{"address": "*"}], "nvml": "off", "timings": {"kubeletWarmUp": "3s"}}
