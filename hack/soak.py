@@ -24,7 +24,10 @@ GPUS = [f"0000:{bus:02x}:00.0" for bus in range(0x10, 0x18)]
 CORDONED, CHURNED_HOST, FAULTY_HOST = "0000:20:00.0", "0000:86:00.0", "0000:af:00.0"
 VGPUS = [vgpu_id(CHURNED_HOST, index) for index in range(32)]
 ROUNDS = 10
-SHORTAGE = re.compile("Too many open files|can't start new thread|File too large")
+# The last is asyncio's retry of an accept that had no descriptor, on an admin socket that has since been replaced.
+SHORTAGE = re.compile(
+    "Too many open files|can't start new thread|File too large|_start_serving.*Invalid file descriptor: -1"
+)
 # gRPC's thread pool and the allocator breathe a little; a leak of one a restart would show tenfold.
 SLACK = {"MiB": 3, "descriptors": 3, "threads": 3, "sockets": 0}
 
