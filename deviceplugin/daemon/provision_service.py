@@ -109,7 +109,7 @@ class ProvisionService:
         if is_on and (work is None or work.goal != target):
             carried = work if work and work.active else Work(target)
             work = node.state.boot.work[card] = Work(target, carried.active, carried.before, carried.torn_down)
-        aim = work.before if work and work.rolling_back and work.before else target
+        aim = tries.aim(work, target)
         if judge.needs_survey(card, aim):
             return self._await_survey(card, work if is_on else None)
         if work and work.active:
@@ -250,7 +250,7 @@ class ProvisionService:
         if judge.why_left_alone(card) or judge.holders(card):
             return None
         try:
-            planned = judge.plan(card, work.before if work.rolling_back and work.before else work.goal, vfio_driver)
+            planned = judge.plan(card, tries.aim(work, work.goal), vfio_driver)
         except Refusal:
             return None
         return planned if planned.steps else None

@@ -37,8 +37,7 @@ class Sides:
                     continue
                 self.due_in = min(since + _GRACE - now, self.due_in or _GRACE)
             waiting |= dict.fromkeys(cards if movers else (), DRA if to_dra else DEVICE_PLUGIN)
-        claimed = {device.card for claim in state.dra_claims.values() for device in claim.devices}
-        state.dra_cards &= {*state.cards, *self._node.sightings, *claimed}
+        state.dra_cards &= {*state.cards, *self._node.sightings, *self._claimed()}
         return waiting
 
     def _put(self, cards: list[str], to_dra: bool) -> None:
@@ -52,8 +51,10 @@ class Sides:
         held = self._engine.holders_on(cards).values()
         if to_dra:
             return self._engine.claims.has_source and all(holder.source == "dra" for holder in held)
-        claimed = (device.card for claim in self._node.state.dra_claims.values() for device in claim.devices)
-        return not any(holder.source == "dra" for holder in held) and set(cards).isdisjoint(claimed)
+        return not any(holder.source == "dra" for holder in held) and self._claimed().isdisjoint(cards)
+
+    def _claimed(self) -> set[str]:
+        return {device.card for claim in self._node.state.dra_claims.values() for device in claim.devices}
 
     def _wished(self) -> list[tuple[tuple[str, ...], bool]]:
         """The cards of one IOMMU group go together. Those whose side cannot be told stay put."""

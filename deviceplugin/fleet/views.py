@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from deviceplugin.addresses import first_function
 from deviceplugin.fleet.poll import Answer, Reach
 from deviceplugin.model import OVER_DRA, Identity
 from deviceplugin.report.status import DeviceStatus, HolderStatus, Status
@@ -51,7 +52,7 @@ class Filter(NamedTuple):
 
     def cards(self, status: Status) -> set[str] | None:
         """None for all of them."""
-        return {device.gpu[:-1] + "0" for _, device in self.devices(status)} if any(self) else None
+        return {first_function(device.gpu) for _, device in self.devices(status)} if any(self) else None
 
 
 class _Row(Struct, frozen=True, rename="camel"):

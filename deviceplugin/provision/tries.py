@@ -1,7 +1,7 @@
 """How one card's tries follow each other: roll back, back off, give up. It owns the fields of `Work`."""
 
 from deviceplugin.provision.facts import Facts
-from deviceplugin.state.format import Work
+from deviceplugin.state.format import Target, Work
 
 TRIES = 3
 MAX_BATCHES = 12  # in one try; MIG from passthrough takes four
@@ -24,6 +24,11 @@ def has_rival(work: Work) -> bool:
 def has_given_up(work: Work) -> bool:
     """A try that tore nothing down cost nothing, and is repeated for ever: the driver may be late."""
     return work.teardowns >= TRIES
+
+
+def aim(work: Work | None, goal: Target) -> Target:
+    """While it rolls back, that is what the card was before."""
+    return work.before if work and work.rolling_back and work.before else goal
 
 
 def begin(work: Work, card: Facts, now: float) -> None:

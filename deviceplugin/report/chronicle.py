@@ -68,7 +68,7 @@ class Chronicle:
             notices = [one for one in inventory.notices if _card(one) == card]
             found = [(one, one.subject) for one in notices if _is_fault(one)]
             found += [(one, o.device.id) for o in offers for one in o.findings if _is_fault(one)]
-            if card in self._withheld():  # its devices come and go at our own hands
+            if (work := self._state.boot.work.get(card)) and work.active:  # its devices come and go at our own hands
                 found = [(one, key) for one, key in found if one.reason not in _OF_OUR_OWN_MAKING]
             now: dict[str, tuple[str, list[str]]] = {}
             for one, device_id in found:
@@ -76,9 +76,6 @@ class Chronicle:
             for key, name, device_id in self._holders(card, offers):
                 now.setdefault(key, (name, []))[1].append(device_id)
             self._history.note_standing(card, now)
-
-    def _withheld(self) -> set[str]:
-        return {card for card, work in self._state.boot.work.items() if work.active}
 
     def _holders(self, card: str, offers: Iterable[Offer]) -> Iterable[tuple[str, str, str]]:
         for offer in offers:
