@@ -10,9 +10,13 @@ import os
 import pytest
 
 from deviceplugin.allocation.allocator import Allocator
+from deviceplugin.host.writer import steps
+from deviceplugin.host.writer.actions import Actions
+from deviceplugin.host.writer.survey import survey
+from deviceplugin.host.writer.users import who_uses
 from deviceplugin.kubelet.contract import Refused
-from deviceplugin.sim import faults
-from deviceplugin.sim.hardware import Part
+from deviceplugin.sim import faults, presets
+from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.presets import card
 from deviceplugin.sim.tree import write
@@ -184,6 +188,59 @@ def test_no_single_error_makes_allocate_give_an_unusable_gpu(scratch, monkeypatc
         if place >= len(made):
             break
     assert place > 5
+
+
+def with_a_nic(node):
+    (node.directory(GPU_A) / "usb1/net").mkdir(parents=True)
+    return "the disk or NIC"
+
+
+def with_its_display_open(node):
+    number = os.stat(os.devnull).st_rdev
+    write(node.directory(GPU_A) / "drm/card0/dev", f"{os.major(number)}:{os.minor(number)}")
+    write(node.paths.proc / "88/comm", "Xorg")
+    (node.paths.proc / "88/fd").mkdir()
+    (node.paths.proc / "88/fd/5").symlink_to(os.devnull)
+    return "process 88 (Xorg)"
+
+
+@pytest.mark.parametrize("number", ERRORS, ids=errno.errorcode.get)
+@pytest.mark.parametrize("use", [with_a_nic, with_its_display_open])
+def test_no_single_error_lets_the_writer_take_a_card_in_use(scratch, monkeypatch, use, number):
+    node = FakeNode.create(scratch)
+    node.plug(card(GPU_A, driver=NVIDIA))
+    assert who_uses(node.paths, GPU_A, unbinding=True) is None
+    assert use(node) in who_uses(node.paths, GPU_A, unbinding=True)
+    for place in itertools.count():
+        with failing_call(monkeypatch, place, number) as made:
+            assert who_uses(node.paths, GPU_A, unbinding=True), made[place]
+        if place >= len(made):
+            break
+    assert place > 5
+
+
+@pytest.mark.parametrize("number", ERRORS, ids=errno.errorcode.get)
+def test_vfs_that_cannot_be_listed_are_not_absent_to_the_writer(scratch, monkeypatch, number):
+    node = FakeNode.create(scratch)
+    presets.l40s_host(node, GPU_A, [0, 0])
+    actions = Actions(node.paths, scratch / "no driver", None, lambda _: None)
+    assert survey(node.paths, GPU_A, None).types
+
+    def wrap(real):
+        def listing(path):
+            if os.path.basename(path) == GPU_A:
+                raise OSError(number, os.strerror(number), str(path))
+            return real(path)
+
+        return listing
+
+    with monkeypatch.context() as patch:
+        for name in ("listdir", "scandir"):
+            patch.setattr(os, name, wrap(getattr(os, name)))
+        with pytest.raises(OSError, match=os.strerror(number)):
+            actions.take(steps.SetVfs(GPU_A, on=False))
+        with pytest.raises(OSError, match=os.strerror(number)):
+            survey(node.paths, GPU_A, None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ None or empty means that the thing is not there. Any other error is raised, and 
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from deviceplugin.files import exists, is_absence, unless_absent
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
@@ -40,6 +41,21 @@ def name_set(directory: str | os.PathLike[str]) -> set[str]:
 
 def names(directory: str | os.PathLike[str]) -> list[str]:
     return sorted(name_set(directory))
+
+
+def walk(directory: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """As os.walk, which by itself skips whatever it cannot list."""
+    return os.walk(directory, onerror=_raise_unless_absent)
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not is_absence(error):
+        raise error
+
+
+def vf_links(gpu: Path) -> list[Path]:
+    """Not a glob, which takes a failed listing for an empty one."""
+    return [gpu / name for name in names(gpu) if name.startswith("virtfn")]
 
 
 def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:

@@ -149,7 +149,7 @@ class Actions:
 
     def _set_vfs(self, address: str, on: bool) -> None:
         def is_done() -> bool:
-            vfs = [vf.resolve().name for vf in (self._paths.pci_devices / address).glob("virtfn*")]
+            vfs = [vf.resolve().name for vf in sysfs.vf_links(self._paths.pci_devices / address)]
             return bool(vfs) == on and all(self._driver_of(one) == NVIDIA_DRIVER for one in (address, *vfs))
 
         if not is_done():

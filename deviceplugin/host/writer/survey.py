@@ -21,7 +21,7 @@ def survey(paths: HostPaths, card: str, library: str | None) -> Surveyed:
 
         said = setup.survey(library, card)
     gpu = paths.pci_devices / card
-    vfs = sorted(gpu.glob("virtfn*"))
+    vfs = sysfs.vf_links(gpu)
     mdev_types = next(filter(None, map(_mdev_types, (gpu, *vfs))), {})
     for name, facts in (mdev_types or _vf_types(vfs, said.types)).items():
         known = said.types.get(name, facts)

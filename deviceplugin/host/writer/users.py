@@ -39,7 +39,7 @@ def _who_uses(paths: HostPaths, card: str, unbinding: bool) -> str | None:
     ]
     directories = [*(paths.pci_devices / name for name in functions), *mdevs]
     for directory in directories if unbinding else ():
-        if attached := next((d for d, _, _ in os.walk(directory) if d.endswith(("/block", "/net"))), None):
+        if attached := next((d for d, _, _ in sysfs.walk(directory) if d.endswith(("/block", "/net"))), None):
             return f"the disk or NIC at {attached}"
     groups = {group for one in directories if (group := sysfs.link_name(f"{one}/iommu_group"))}
     members = {name for group in groups for name in sysfs.group_members(str(paths.iommu_groups), group)}
@@ -79,7 +79,7 @@ def _node_at(path: Path) -> Iterator[_Node]:
 
 def _below(directory: Path) -> Iterator[_Node]:
     """Whatever its driver has made for it: VFIO, DRM, sound or USB nodes."""
-    for place, _, names in os.walk(directory):
+    for place, _, names in sysfs.walk(directory):
         with unless_absent():
             if "dev" in names:
                 yield 0, os.makedev(*map(int, Path(place, "dev").read_text().split(":")))
