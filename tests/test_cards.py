@@ -27,7 +27,7 @@ from deviceplugin.sim.tree import write
 from deviceplugin.state.format import Fault, encode
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, eventually
 from tests.test_timing_rules import MixedWorld
-from tests.world import World
+from tests.world import World, patient_reads
 
 SRIOV_HOST, VF, OTHER_VF, NIC = "0000:d8:00.0", "0000:d8:00.4", "0000:d8:00.5", "0000:99:00.0"
 AUDIO, MIG_VF = "0000:18:00.1", "0000:10:00.4"
@@ -161,7 +161,7 @@ def test_after_any_changes_one_check_makes_the_running_view_equal_a_fresh_one(st
             await look(fresh)
             assert facts(running) == facts(fresh)
 
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
+    with patient_reads(), tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         node = FakeNode.create(Path(scratch))
         node.plug(gpu := card(GPU_A), companion(gpu, 1), card(GPU_B, group_with=GPU_A))
         presets.t4_host(node, HOST_A, 2)

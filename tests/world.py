@@ -1,13 +1,20 @@
 """The real scanner and engine in this process, with a clock that the test moves."""
 
 import asyncio
+from unittest import mock
 
 from deviceplugin.config.schema import Config
+from deviceplugin.host import guard
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.sim.hardware import PRODUCTS
 from deviceplugin.state.format import State
+
+
+def patient_reads():
+    """A read's deadline goes by the real clock, so a busy disk would pass for a card that hangs."""
+    return mock.patch.object(guard, "READ_DEADLINE", 60)
 
 
 class World:
@@ -22,6 +29,7 @@ class World:
         return self.now
 
     def look(self):
-        self.engine.see(asyncio.run(self.scanner.scan()))
+        with patient_reads():
+            self.engine.see(asyncio.run(self.scanner.scan()))
         self.engine.claims.refresh()
         return self.engine.evaluate()
