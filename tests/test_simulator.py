@@ -1,10 +1,12 @@
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
+from deviceplugin.sim.tree import write
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually
 
 
@@ -92,3 +94,13 @@ def test_a_node_is_reused_for_its_own_preset_and_rebuilt_for_any_other(scratch, 
 def test_a_masked_kernel_log_does_not_pass_for_working(mixed):
     mixed.start("--kernel-log=/dev/null")
     assert mixed.source("kernel-log").state == "reduced"
+
+
+def test_a_new_attribute_is_never_seen_empty(scratch):
+    files = [scratch / str(number) for number in range(500)]
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(lambda: [write(file, "0") for file in files])
+        for file in files:
+            while not (file.exists() or writing.done()):
+                pass
+            assert file.read_text() == "0\n"

@@ -14,10 +14,10 @@ _NULL_DEVICE = os.makedev(1, 3)
 
 
 def write(path: Path, content: str | bytes) -> None:
-    """A reader sees the old content or the new, as on sysfs."""
+    """A reader sees the old content or the new, as on sysfs, and never a new file that is still empty."""
     content = f"{content}\n".encode() if isinstance(content, str) else content
     path.parent.mkdir(parents=True, exist_ok=True)
-    if os.path.lexists(path):
+    if content or os.path.lexists(path):
         draft = path.with_name(f".{path.name}.new")
         draft.write_bytes(content)
         draft.replace(path)
