@@ -3,21 +3,23 @@ BIN := .venv/bin
 IN_GUEST = hack/lab/kernel/run env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=120 \
 	$(BIN)/pytest -c /dev/null -p no:cacheprovider --rootdir . --confcutdir tests/kernel -v --color no $(ARGS)
 
-.PHONY: demo test lint generate test-compat test-manifests test-cluster test-kernel test-gpu kind bench bench-fleet soak clean bytecode
+.PHONY: demo test test-long lint generate test-compat test-manifests test-cluster test-kernel test-gpu kind bench bench-fleet soak clean bytecode
 
 demo: .venv/runtime
 	$(BIN)/deviceplugin demo
 
-test: .venv/dev
-	$(BIN)/pytest -n 3
+test: bytecode
+	$(BIN)/pytest -n 4 -m "not slow"
 
+test-long: bytecode
+	$(BIN)/pytest -n 4 -m slow
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-compat: .venv/dev
+test-compat: bytecode
 	$(BIN)/pytest -n 2 tests/compat --ignore tests/compat/test_chart.py
 	hack/with-tools $(BIN)/pytest tests/compat/test_chart.py
 
@@ -45,7 +47,7 @@ bench: bytecode
 bench-fleet: bytecode
 	hack/with-tools $(BIN)/python -m hack.bench_fleet $(ARGS)
 
-soak: .venv/dev
+soak: bytecode
 	$(BIN)/python -m hack.soak $(ARGS)
 
 generate: .venv/dev

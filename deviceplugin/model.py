@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from deviceplugin.addresses import first_function
-from deviceplugin.reasons import CARD_IDLE, NOT_AS_DECLARED, REASONS, Action, Nature, Severity, remedy_of
+from deviceplugin.reasons import CARD_IDLE, CORDONED, NOT_AS_DECLARED, REASONS, Action, Nature, Severity, remedy_of
 
 COMPANION_CLASSES = {"0403": "audio", "0c03": "usb", "0c80": "ucsi"}
 OVER_DRA = "dra:"  # before a resource's name, for devices that are reported like any other and never listed
@@ -39,6 +39,15 @@ class Finding(Struct, frozen=True):
     def withdraws(self, held: bool) -> bool:
         """A precaution never touches a working VM."""
         return self.severity is Severity.UNHEALTHY and not (held and REASONS[self.reason].nature is Nature.PRECAUTION)
+
+    @property
+    def is_hardware_failure(self) -> bool:
+        return self.severity is Severity.UNHEALTHY and REASONS[self.reason].nature is Nature.HARDWARE
+
+    @property
+    def for_tenants(self) -> str:
+        """For a pod's events and status. A cordon's reason is among operators."""
+        return f"{self.reason}: {f'{self.subject} is cordoned' if self.reason == CORDONED else self.message}"
 
     @property
     def remedy(self) -> str:
@@ -121,11 +130,17 @@ class Identity(Struct, frozen=True, rename="camel", omit_defaults=True):
     part_number: str | None = None
     vbios: str | None = None
     driver_version: str | None = None
+    unconfirmed: str | None = None  # the serial that was last read here, of a card that may have been swapped since
+
+    @property
+    def serial(self) -> str | None:
+        if self.board_serial:
+            return f"board serial {self.board_serial}"
+        return self.pcie_serial and f"PCIe serial {self.pcie_serial}"
 
     @property
     def summary(self) -> str:
-        serial = f"board serial {self.board_serial}" if self.board_serial else None
-        serial = serial or (self.pcie_serial and f"PCIe serial {self.pcie_serial}")
+        serial = f"{self.unconfirmed} unless it was swapped" if self.unconfirmed else self.serial
         return ", ".join(filter(None, (self.model, self.slot and f"slot {self.slot}", serial)))
 
 

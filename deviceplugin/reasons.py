@@ -59,9 +59,10 @@ class Reason(NamedTuple):
 PRIVILEGE = {
     "sysfs": "none",
     "sysfs, processes": "none; the node's PIDs for a vGPU",
+    "processes": "the node's PIDs",
     "uevents": "none",
     "daemon": "none",
-    "kernel log": "read `/dev/kmsg`",
+    "kernel log": "`CAP_SYSLOG`",
     "NVML": "`/dev/nvidia*`, driver root",
     "kernel log, NVML": "either one's",
     "uevents, kernel log": "none",
@@ -114,9 +115,9 @@ PCI_DOMAIN = _add(
     "pci-domain", Nature.OTHER, _BAD, "sysfs", "Its PCI domain has over four digits, which KubeVirt cannot parse",
     "another address", "Turn off Intel VMD for its slot, or have the hypervisor give it a shorter domain.")
 DIRECT_MAPPING = _add(
-    "direct-mapping", Nature.OTHER, _BAD, "sysfs", "The firmware demands a 1:1 mapping in its IOMMU group",
-    "a boot without the demand", "Update the firmware, or turn off the feature that reserves memory for this slot. "
-    "If your kernel allows such devices, lower this reason's severity.")
+    "direct-mapping", Nature.OTHER, _BAD, "sysfs",
+    "The firmware demands a 1:1 mapping in its IOMMU group. It is a warning on a kernel that ignores the demand",
+    "a boot without the demand", "Update the firmware, or turn off the feature that reserves memory for this slot.")
 NO_INTERRUPT_REMAPPING = _add(
     "no-interrupt-remapping", Nature.OTHER, _BAD, "sysfs", "Interrupts are not remapped, so VFIO refuses PCI devices",
     "a boot with remapping", "Enable interrupt remapping in the firmware, remove intremap=off, and reboot.")
@@ -209,8 +210,9 @@ NVML_NO_ANSWER = _add(
     "nvml-no-answer", Nature.OTHER, _WARN, "NVML", "NVML hung, crashed or gave no handle on this GPU", _NEXT_POLL,
     "Try nvidia-smi -i on this GPU, and read the kernel log.")
 REMAP_FAILED = _add(
-    "remap-failed", Nature.HARDWARE, _BAD, "NVML", "A memory row could not be remapped", _NEXT_POLL,
-    "Replace the GPU.")
+    "remap-failed", Nature.HARDWARE, _BAD, "NVML", "A memory row could not be remapped",
+    f"{_NEXT_POLL}, another card in its place, `clear`",
+    "Replace the GPU. If the new one has no serial that the plugin can read, then run deviceplugin clear.")
 REMAP_PENDING = _add(
     "remap-pending", Nature.HARDWARE, _WARN, "NVML", "A row remap waits for a reset", _NEXT_POLL,
     "Reset the GPU when its VMs have stopped.")
@@ -234,6 +236,14 @@ START_FAILED = _add(
 STARTS_FAILING = _add(
     "vgpu-starts-failing", Nature.PRECAUTION, _BAD, "kernel log", "Three of its GPU's vGPUs failed to start in 10 min",
     "`timings.failedStartLasts`, `clear`", "Check the vGPU manager's log: journalctl -t nvidia-vgpu-mgr.")
+NO_VGPU_MANAGER = _add(
+    "vgpu-manager-stopped", Nature.PRECAUTION, _BAD, "processes", "The vGPU manager is not running", "its start",
+    "Start nvidia-vgpu-mgr, and read its log to see why it stopped.")
+DRA_UNUSABLE = _add(
+    "dra-unusable", Nature.PRECAUTION, _BAD, "daemon",
+    "Its card is served over DRA, and the runtime lacks CDI or the plugin may not use the API server",
+    "the cause going",
+    "Mend the cause, which deviceplugin doctor names, or take the card out of `dra` in the configuration.")
 NVSWITCH_DOWN = _add(
     "nvswitch-down", Nature.OTHER, _WARN, "daemon", "An NVSwitch of its board is dead or missing",
     "the switch's return", "NVLink between the board's GPUs may not work. See to the NVSwitch.")
@@ -262,8 +272,8 @@ NO_GPU = _notice(
 NO_VFIO = _notice("no-vfio", "`/dev/vfio/vfio` is missing", "Run modprobe vfio-pci.")
 NO_DRIVER = _notice("no-driver", "A GPU has no driver", "Bind it to vfio-pci, or load NVIDIA's vGPU host driver.")
 HOST_DRIVER = _notice(
-    "host-driver", "A GPU is on nouveau, or on NVIDIA's driver without vGPU support",
-    "If containers use it, exclude it. If nothing does, bind it to vfio-pci or install NVIDIA's vGPU host driver.")
+    "host-driver", "A GPU is on a driver that gives VMs nothing, or has no vGPU types on NVIDIA's",
+    "If containers use it, exclude it. Otherwise deviceplugin doctor says what it lacks.")
 VFS_DISABLED = _notice(
     "vfs-disabled", "An SR-IOV GPU on NVIDIA's driver has no VFs",
     "For vGPUs, run /usr/lib/nvidia/sriov-manage -e on it after each boot. If containers use it, exclude it.")
@@ -300,7 +310,7 @@ _CALLS_FOR = {
         NO_IOMMU_GROUP, PCI_DOMAIN, DIRECT_MAPPING, NO_INTERRUPT_REMAPPING, ACS_OFF, BAR_UNASSIGNED, BAR_IN_USE),
     Action.ENABLE_VFS: (VFS_DISABLED,),
     Action.CREATE_VGPU: (NO_VGPU,),
-    Action.CONFIGURE: (TYPE_UNNAMED, LABELS_UNKNOWN, NOT_AS_DECLARED, MIG_NO_INSTANCES, VF_TOKEN),
+    Action.CONFIGURE: (TYPE_UNNAMED, LABELS_UNKNOWN, NOT_AS_DECLARED, MIG_NO_INSTANCES, VF_TOKEN, DRA_UNUSABLE),
     Action.CLEAR: (HELD_DOWN, EARLIER_FAULT),
 }
 # fmt: on

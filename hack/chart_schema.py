@@ -4,6 +4,7 @@ from enum import Enum
 from typing import get_args
 
 from deviceplugin.config.json_schema import config_schema
+from deviceplugin.config.schema import RETIRED_WORDS
 from deviceplugin.config.values import Duration, PciClass, PciId
 
 # Helm has read the YAML by now, so 0x1eb8 is 7864, 0302 is 194 and 1e30 is a float. Those must be quoted.
@@ -15,7 +16,9 @@ def _scalar(kind):
     choices = get_args(kind) or (list(kind) if issubclass(kind, Enum) else None)
     if choices:
         switch = "on" in choices
-        form = "|".join(map(str, (*choices, *(("yes", "no", "true", "false") if switch else ()))))
+        form = "|".join(
+            map(str, (*choices, *RETIRED_WORDS.get(kind, ()), *(("yes", "no", "true", "false") if switch else ())))
+        )
         text = {"type": "string", "pattern": f"(?i)^({form})$"}
         return text | {"type": ["string", "boolean"]} if switch else {"anyOf": [text, {"enum": list(choices)}]}
     if kind is str:
@@ -51,7 +54,9 @@ def chart_schema():
         ),
         "config": {"if": {"type": "string"}, "else": {"$ref": "#/$defs/config"}},
         "privileged": switch,
-        **dict.fromkeys(("driverRoot", "kubeletRoot", "stateDir"), path),
+        **dict.fromkeys(("driverRoot", "kubeletRoot", "devicePluginDir", "stateDir", "cdiDir"), path),
+        "runtimeConfigDir": path | {"pattern": f"^$|{path['pattern']}"},
+        "seLinuxType": {"type": "string", "pattern": r"^[\w.]*$"},
         "httpPort": {"type": ["integer", "string"], "minimum": 1, "maximum": 65535, "pattern": "^[1-9][0-9]{0,4}$"},
         **dict.fromkeys(("nodeSelector", "labels", "annotations", "podLabels", "podAnnotations"), strings),
         "affinity": _closed({key: {"type": "object"} for key in ("nodeAffinity", "podAffinity", "podAntiAffinity")}),

@@ -1,4 +1,4 @@
-"""Writes the parts of docs/ and of the chart that come from the code."""
+"""Writes the parts of docs/ and of the manifests that come from the code."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from deviceplugin import __version__
 from deviceplugin.cli.run import run
 from deviceplugin.config.json_schema import json_schema
 from deviceplugin.reasons import PRIVILEGE, REASONS, Nature, configurable
@@ -52,6 +53,12 @@ def _flags() -> str:
     return _table("Flag | Variable | Meaning", rows)
 
 
+def _with_version() -> dict[Path, str]:
+    named = re.compile(r"(?<=kubevirt-gpu-plugin:)[0-9.]+|(?<=[vV]ersion: )[0-9.]+")
+    paths = ("chart/Chart.yaml", "simulated/simulator.yaml", "gpu-operator/replace-image.yaml")
+    return {path: named.sub(__version__, path.read_text()) for path in (CHART.parent / name for name in paths)}
+
+
 def pages() -> dict[Path, str]:
     tables = {"reasons": _reasons(), "notices": _notices(), "flags": _flags()}
     marked = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -60,7 +67,7 @@ def pages() -> dict[Path, str]:
         for path in (DOCS / "health.md", DOCS / "commands.md")
     }
     schemas = {DOCS / "config.schema.json": json_schema(), CHART / "values.schema.json": chart_schema()}
-    return filled | {path: json.dumps(schema, indent=2) + "\n" for path, schema in schemas.items()}
+    return filled | _with_version() | {path: json.dumps(schema, indent=2) + "\n" for path, schema in schemas.items()}
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 NAMESPACE = "kubevirt-gpu-plugin"
+SERVER_PATH = "/k8s/clusters/c-m-1234"  # as behind Rancher
 HANGS = object()
 RELEASED = {"/status": (404, "try /healthz, /readyz, /metrics\n")}  # what release 0.1.0 answers
 
@@ -22,8 +23,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path, _, query = self.path.partition("?")
-        self.server.asked.append((path, dict(self.headers)))
-        code, text = self.server.answer(path, dict(urllib.parse.parse_qsl(query)).get("labelSelector", ""))
+        self.server.asked.append((path.removeprefix(SERVER_PATH), dict(self.headers)))
+        code, text = (
+            self.server.answer(path.removeprefix(SERVER_PATH), query)
+            if path.startswith(SERVER_PATH) or self.server.at_the_root_too
+            else (404, "")
+        )
         with contextlib.suppress(OSError):
             self.send_response(code)
             self.send_header("Content-Length", str(len(body := text.encode())))
@@ -36,13 +41,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 class FakeCluster(ThreadingHTTPServer):
     request_queue_size = 512
+    at_the_root_too = False
 
     def __init__(self, kubeconfig):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.nodes, self.pods, self.backends, self.crs = [], [], {}, {}
         self.forbidden, self.asked, self._closing = set(), [], threading.Event()
         config = {
-            "clusters": [{"name": "fake", "cluster": {"server": f"http://127.0.0.1:{self.server_port}"}}],
+            "clusters": [{"name": "fake", "cluster": {"server": f"http://127.0.0.1:{self.server_port}{SERVER_PATH}"}}],
             "contexts": [{"name": "fake", "context": {"cluster": "fake"}}],
             "current-context": "fake",
         }
@@ -75,7 +81,8 @@ class FakeCluster(ThreadingHTTPServer):
         status = {"phase": "Running", "conditions": [{"type": "Ready", "status": ready}]}
         self.pods.append({"metadata": metadata, "spec": spec, "status": status})
 
-    def answer(self, path, selector):
+    def answer(self, path, query):
+        selector = dict(urllib.parse.parse_qsl(query)).get("labelSelector", "")
         if path in self.forbidden:
             return _refusal(403, f"{path} is forbidden")
         if proxied := re.fullmatch(rf"/api/v1/namespaces/{NAMESPACE}/pods/(.+):9449/proxy(/.*)", path):
@@ -83,7 +90,7 @@ class FakeCluster(ThreadingHTTPServer):
             if backend is HANGS:
                 self._closing.wait()
                 return _refusal(503, "error trying to reach service")
-            return backend[proxied[2]] if isinstance(backend, dict) else backend(proxied[2])
+            return backend[proxied[2]] if isinstance(backend, dict) else backend(f"{proxied[2]}?{query}")
         lists = {"/api/v1/nodes": self.nodes, "/api/v1/pods": self.pods, **self.crs}
         lists[f"/api/v1/namespaces/{NAMESPACE}/pods"] = self.pods
         if path not in lists:

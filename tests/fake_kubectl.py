@@ -9,18 +9,22 @@ import json
 import os
 import subprocess
 import sys
+import urllib.parse
 from pathlib import Path
 
 
-async def proxy(socket, port):
-    async def copy(reader, writer):
+async def proxy(socket, port, path):
+    async def copy(reader, writer, edit=lambda data: data):
         with contextlib.suppress(OSError), contextlib.closing(writer):
             while data := await reader.read(1 << 16):
-                writer.write(data)
+                writer.write(edit(data))
 
     async def relay(reader, writer):
         upstream = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(copy(reader, upstream[1]), copy(upstream[0], writer))
+        await asyncio.gather(
+            copy(reader, upstream[1], lambda data: data.replace(b"GET /", f"GET {path}/".encode())),
+            copy(upstream[0], writer),
+        )
 
     server = await asyncio.start_unix_server(relay, socket)
     print(f"Starting to serve on {socket}", flush=True)
@@ -37,7 +41,10 @@ def main(arguments):
         print(json.dumps(own), file=calls)
     if "proxy" in own:
         server = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
-        asyncio.run(proxy(flags["unix-socket"], int(server.rpartition(":")[2])))
+        url = urllib.parse.urlsplit(server)
+        kubeconfig.with_name("proxy.pid").write_text(str(os.getpid()))
+        # Without this flag the real one drops the server's path.
+        asyncio.run(proxy(flags["unix-socket"], url.port, url.path if "--append-server-path" in own else ""))
     pod = kubeconfig.with_name(own[own.index("-n") + 2] + ".json")
     if not pod.exists():
         sys.exit(f'Error from server (Forbidden): pods "{pod.stem}" is forbidden: cannot create resource "pods/exec"')

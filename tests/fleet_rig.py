@@ -20,15 +20,19 @@ class Fleet:
         kubectl.chmod(0o755)
         self.environment = os.environ | {"PATH": str(directory), "KUBECONFIG": str(directory / "kubeconfig")}
 
-    def add(self, name, preset=presets.mixed, config="", labels=None):
+    def add(self, name, preset=presets.mixed, config="", labels=None, environment=None):
         self.rigs[name] = rig = Rig(self.directory / name)
         rig.kubelet.start()
         preset(rig.node)
-        rig.environment["NODE_NAME"] = name
+        rig.environment |= {"NODE_NAME": name, **(environment or {})}
         rig.start(config=config)
         self.cluster.add_node(name, lambda route: rig.daemon.get(route), labels)  # noqa: PLW0108 - it may restart
-        (self.directory / f"plugin-{name}.json").write_text(json.dumps(rig.environment))
+        self.describe_pod(name)
         return rig
+
+    def describe_pod(self, name):
+        """For `kubectl exec`."""
+        (self.directory / f"plugin-{name}.json").write_text(json.dumps(self.rigs[name].environment))
 
     def run(self, *arguments, **how):
         command = [sys.executable, "-m", "deviceplugin", "fleet", *arguments]

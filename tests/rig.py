@@ -148,7 +148,7 @@ class Rig:
         self.config_file = directory / "config/config.yaml"
         self.state_dir = self.kubelet.plugin_dir / "kubevirt-gpu-plugin"
         self.daemons = []
-        self._prefix = ()
+        self.prefix = ()
         self.errors_expected = self.tracebacks_expected = False
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("DEVICEPLUGIN_", "KUBERNETES_"))}
         self.environment = inherited | {
@@ -180,11 +180,11 @@ class Rig:
         if os.geteuid() == 0:
             self.directory.chmod(0o755)  # access() ignores capabilities
             capability = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
-            self._prefix = ("setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", *capability)
+            self.prefix = ("setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", *capability)
 
     def spawn(self, *arguments):
         log = self.directory / f"daemon-{len(self.daemons)}.log"
-        self.daemons.append(Daemon(arguments, log, self.environment, self._prefix))
+        self.daemons.append(Daemon(arguments, log, self.environment, self.prefix))
         return self.daemon
 
     def start(self, *arguments, config=None, dra=None):

@@ -28,7 +28,7 @@ from tests.rig import GPU_A, HOST_A
 from tests.test_doctor import doctor
 from tests.world import World
 
-ONLY_LOOKS = ("dmesg ", "ls ", "cat ", "lspci ", "find ", "grep ", "journalctl ", "nvidia-smi -q ")
+ONLY_LOOKS = ("dmesg ", "ls ", "cat ", "find ", "grep ", "journalctl ", "nvidia-smi -q ")
 
 
 def passed(node, address):
@@ -104,7 +104,10 @@ def results(world):
         world.now += 4
     paths = world.node.paths
     where = Settings(
-        paths=paths, **dict.fromkeys(("plugin_dir", "state_dir", "pod_resources_socket", "driver_root"), paths.root)
+        paths=paths,
+        **dict.fromkeys(
+            ("plugin_dir", "kubelet_root", "cdi_dir", "state_dir", "pod_resources_socket", "driver_root"), paths.root
+        ),
     )
     survey = Survey(where, world.engine.snapshot, describe(world.engine, None, {}, []), False)
     return [result for result in examine(survey) if result.check in REASONS and result.outcome == "problem"]
@@ -144,6 +147,7 @@ def layout(node):
     return {one: (inode, node.driver(one), node.mdevs(one), types[one]) for one, inode in inodes.items()}
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(
     st.lists(st.tuples(st.sampled_from(KINDS), st.sampled_from(MISHAPS), st.booleans()), min_size=1, max_size=3),

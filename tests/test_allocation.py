@@ -68,18 +68,13 @@ def test_the_group_and_driver_are_read_afresh(mixed):
     [
         ("both", ["/dev/vfio/vfio", "/dev/vfio/1", "/dev/iommu", "/dev/vfio/devices/vfio0"]),
         ("group", ["/dev/vfio/vfio", "/dev/vfio/1"]),
-        ("cdev", ["/dev/iommu", "/dev/vfio/devices/vfio0"]),
+        ("cdev", ["/dev/vfio/vfio", "/dev/vfio/1", "/dev/iommu", "/dev/vfio/devices/vfio0"]),
     ],
 )
 def test_iommufd_nodes_by_configuration(rig, mode, expected):
     presets.grace(rig.node)
     rig.start(config=f"vfioNodes: {mode}")
     assert nodes(rig.allocate(GB200, ["0008:01:00.0"])[0]) == expected
-
-
-def test_cdev_only_is_unhealthy_without_iommufd(mixed):
-    mixed.start(config="vfioNodes: cdev")
-    assert mixed.reasons(GPU_A) == ["no-device-node"]
 
 
 def test_an_egm_node_goes_only_with_all_of_its_gpus(rig):

@@ -268,4 +268,4 @@ class Story(RuleBasedStateMachine):
 
 # No shrinking: each try starts processes.
 Story.TestCase.settings = settings(max_examples=15, stateful_step_count=30, phases=[Phase.generate])
-TestAnySequence = Story.TestCase
+TestAnySequence = pytest.mark.slow(Story.TestCase)

@@ -145,4 +145,4 @@ class BothSides(RuleBasedStateMachine):
 
 
 BothSides.TestCase.settings = settings(max_examples=8, stateful_step_count=30, phases=[Phase.generate])
-TestBothSides = BothSides.TestCase
+TestBothSides = pytest.mark.slow(BothSides.TestCase)

@@ -6,6 +6,7 @@ import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -136,6 +137,7 @@ async def look(world, named=None):
     world.engine.evaluate()
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(st.tuples(CHANGES, st.booleans()), min_size=1, max_size=12))
 def test_after_any_changes_one_check_makes_the_running_view_equal_a_fresh_one(steps):

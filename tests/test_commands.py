@@ -114,7 +114,7 @@ def test_an_allocate_shows_that_a_cordoned_device_is_free(operator_rig):
     rig.expect(T4, 2, 1)
 
 
-def test_text_stays_text_in_the_terminal_the_log_and_an_rpc_error(mixed):
+def test_text_stays_text_in_the_terminal_and_the_log_and_out_of_an_rpc_error(mixed):
     daemon = mixed.start("--log-format=text")
     mixed.cli("cordon", GPU_A, "--reason", NASTY + "\udcff")
     faults.raise_xid(mixed.node, HOST_A, 119, NASTY)
@@ -122,7 +122,8 @@ def test_text_stays_text_in_the_terminal_the_log_and_an_rpc_error(mixed):
     with pytest.raises(grpc.RpcError) as refusal:
         mixed.allocate(T4, [GPU_A])
     outputs = [mixed.cli(*command).stdout for command in (["status"], ["status", "-o", "json"], ["doctor"])]
-    for output in (*outputs, daemon.log_path.read_text(), refusal.value.details()):
+    assert "{b}" not in refusal.value.details()
+    for output in (*outputs, daemon.log_path.read_text()):
         assert "{b}" in output and output.replace("\n", "").isprintable()
     assert all(line[:2] == "20" for line in daemon.log_path.read_text().splitlines())
     assert mixed.status().cordons[0].reason == NASTY + "\\udcff"

@@ -169,7 +169,7 @@ def test_a_bad_or_missing_file_leaves_the_last_good_one_in_force_across_a_restar
     mixed.restart()
     assert [resource.name for resource in mixed.status().resources] == [T4]
     assert "No such file" in mixed.source("config").detail
-    mixed.configure("")
+    mixed.configure("{}")
     mixed.expect(L40S_4Q, 2, 2)
     assert mixed.source("config").state == "working"
 
@@ -204,11 +204,27 @@ def test_a_flag_wins_over_the_file(mixed):
     assert mixed.source("repair").state == "off"
 
 
-def test_cdev_nodes_are_accepted_with_a_warning_wherever_an_operator_looks(mixed):
-    warning = "starts no KubeVirt VM"
-    daemon = mixed.start(config="vfioNodes: cdev")
-    checked = mixed.cli("config", "check")
-    assert checked.returncode == 0 and warning in checked.stdout + checked.stderr
-    assert warning in mixed.cli("doctor").stdout and len(daemon.logs(warning)) == 1
-    mixed.configure("vfioNodes: both")
-    eventually(lambda: mixed.status().config_warnings, [])
+def test_a_stored_cdev_is_read_as_both_and_no_longer_suggested():
+    assert load.parse("vfioNodes: cdev").vfio_nodes == "both"
+    with pytest.raises(ConfigError, match=r"not one of group, both$"):
+        load.parse("vfioNodes: iommufd")
+
+
+@pytest.mark.parametrize("blank", ["", "\n", "\ufeff \r\n"])
+def test_a_file_that_becomes_blank_leaves_the_last_good_one_in_force(mixed, blank):
+    mixed.start(config=f"exclude: [{{address: '{GPU_A}'}}]\ncordon: [{{address: '{GPU_B}', reason: RMA}}]")
+    mixed.expect(T4, 1, 0)
+    mixed.configure(blank)
+    eventually(lambda: "write {}" in mixed.source("config").detail)
+    mixed.restart()
+    assert mixed.kubelet.counts(T4) == (1, 0)
+    mixed.configure("{}")
+    mixed.expect(T4, 2, 2)
+
+
+@pytest.mark.parametrize("before", [None, "", "{}", "# nothing yet"])
+def test_a_blank_file_that_loses_nothing_means_the_defaults(mixed, before):
+    mixed.start(config=before)
+    mixed.configure("")
+    mixed.restart()
+    assert mixed.source("config").state == "working"

@@ -96,7 +96,7 @@ def test_other_vendors_and_container_gpus_are_left_alone_and_rebinding_is_follow
     assert rig.kubelet.plugins == {}
     (notice,) = daemon.logs("not offered")
     assert (notice["device"], notice["reason"]) == (GPU_A, "host-driver")
-    assert "on nvidia" in notice["detail"] and "vfio-pci" in notice["remedy"]
+    assert "on nvidia" in notice["detail"] and "doctor" in notice["remedy"]
     rig.node.unbind(GPU_A)
     rig.node.bind(GPU_A, "vfio-pci")
     rig.expect(T4, 1, 1)

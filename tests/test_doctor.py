@@ -88,9 +88,9 @@ CASES = [
     ("no-handle", vgpu_host(lambda _, nvml: nvml.set(HOST_A, "handle", 999)), "Unknown Error", "gpu-reset"),
     ("mig-no-instances", mig_without_instances, "no GPU instance", "-mig 0"),
     ("unreadable", vgpu_host(blank_type_name), "nvidia-230/name: it is empty", "dmesg"),
-    ("hex-name", plug(card(GPU_A, "3182")), "nvidia.com/3182", "update-pciids"),
+    ("hex-name", plug(card(GPU_A, "3182")), "nvidia.com/3182", ""),
     ("pci-domain", plug(card("3f8f31a:01:00.0")), "3f8f31a:01:00.0", "cordon"),
-    ("kubelet", no_kubelet, "kubelet.sock", "systemctl restart kubelet"),
+    ("kubelet", no_kubelet, "kubelet.sock", "grep kubelet.sock"),
 ]
 
 

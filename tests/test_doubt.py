@@ -50,7 +50,7 @@ def test_with_no_source_the_saved_holders_keep_their_names_and_groups(pair):
         pair.restart().more_checks()
         assert (pair.kubelet.healthy(H100), pair.kubelet.healthy(T4)) == ({GPU_A}, {GPU_B})
         assert "nvidia.com/t4" not in pair.kubelet.plugins and pair.device(GPU_B).holder.source == "saved"
-    pair.ask("clear", GPU_B)
+    pair.ask("release", GPU_B)
     eventually(lambda: pair.kubelet.healthy("nvidia.com/t4"), {GPU_B})
     assert pair.allocate("nvidia.com/t4", [GPU_B])
 

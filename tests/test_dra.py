@@ -156,7 +156,7 @@ def test_prepare_refuses_what_another_claim_holds_and_what_is_not_its_to_give(ri
     first = dra.allocate("first", gpu=names[GPU_A])
     assert not dra.prepare(first).error
     for device in names.values():
-        assert "default/first-claim holds" in dra.prepare(dra.allocate("second", gpu=device)).error
+        assert "another claim holds" in dra.prepare(dra.allocate("second", gpu=device)).error
     eventually(lambda: GPU_B not in dra.names())
     assert "no longer served" in dra.prepare(dra.allocate("third", gpu="pci-0000-86-00-0")).error
     dra.unprepare(first)
@@ -192,7 +192,7 @@ def test_prepare_is_durable_idempotent_and_works_again_after_a_reboot(mixed, dra
 
 def test_a_claim_that_cannot_be_saved_is_refused(mixed, dra):
     claim = dra.allocate("db", gpu=start(mixed, dra)[GPU_A])
-    (mixed.state_dir / ".state.json.new").mkdir()
+    eventually(lambda: (mixed.state_dir / ".state.json.new").mkdir() is None)  # between two of the daemon's saves
     assert "cannot be recorded" in dra.prepare(claim).error and mixed.device(GPU_A).holder is None
 
 
@@ -204,7 +204,7 @@ def test_pod_resources_stands_in_for_a_lost_state_file(mixed, dra):
     (mixed.state_dir / "state.json").unlink()
     mixed.start(dra=dra)
     eventually(lambda: mixed.device(GPU_A).holder.vm, "db")
-    assert "db-claim holds" in dra.prepare(dra.allocate("other", gpu=names[GPU_A])).error
+    assert "another claim holds" in dra.prepare(dra.allocate("other", gpu=names[GPU_A])).error
     faults.set_open(mixed.node, GPU_A, True)
     assert not dra.prepare(claim).error
 
@@ -241,6 +241,7 @@ def test_a_card_moves_each_way_only_when_free_and_stays_put_across_a_restart(mix
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_claim_that_is_never_unprepared_ends_with_its_pod(mixed, dra):
     claim = dra.allocate("db", gpu=start(mixed, dra)[GPU_A])
@@ -304,7 +305,8 @@ def test_doctor_finds_a_runtime_without_cdi(mixed, dra, runtime, setting, outcom
             mixed.node.root / "etc/containerd/config.toml",
             f'[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = {setting}',
         )
-    start(mixed, dra)
+    mixed.start(config=ALL, dra=dra)
+    eventually(lambda: mixed.status().container_runtime)
     results = json.loads(mixed.cli("doctor", "-o", "json").stdout)["results"]
     assert [one["outcome"] for one in results if one["check"] in ("cdi", "kubelet")] == ["ok", outcome]
 

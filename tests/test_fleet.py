@@ -1,14 +1,17 @@
 import json
 import os
 import pty
+import signal
 import subprocess
+import sys
 import tarfile
 
+import pytest
 import yaml
 
 from deviceplugin.sim import faults, presets
 from tests.fake_cluster import HANGS, RELEASED
-from tests.rig import GPU_A, GPU_B, H100, HOST_A, HOST_B, L40S_4Q, T4, T4_2Q, eventually
+from tests.rig import GPU_A, GPU_B, H100, HOST_A, HOST_B, L40S_4Q, T4, T4_2Q, eventually, is_running
 
 
 def counts(document):
@@ -239,3 +242,46 @@ def test_hyperconverged_v1_is_preferred_and_an_allow_list_is_warned_of(fleet):
     listed = yaml.safe_load(result.stdout)["spec"]["virtualization"]["permittedHostDevices"]["pciHostDevices"]
     assert [one["pciDeviceSelector"] for one in listed] == ["10DE:26B9", "10DE:26B9/4Q"]
     assert "hyperconvergeds.v1.hco.kubevirt.io" in result.stderr and "refuses every device" in result.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_the_proxy_ends_with_the_command(fleet, number):
+    fleet.cluster.add_node("a", HANGS)
+    command = [sys.executable, "-m", "deviceplugin", "fleet", "--request-timeout=1m"]
+    with subprocess.Popen(command, env=fleet.environment | {"TMPDIR": str(fleet.directory)}) as process:
+        eventually(lambda: any("proxy" in path for path, _ in fleet.cluster.asked))
+        process.send_signal(number)
+    assert process.returncode in (128 + number, -signal.SIGKILL)
+    eventually(lambda: not is_running(int((fleet.directory / "proxy.pid").read_text())))
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("cordon 3b:00 --reason=x --node=a --vm=nope", "--vm"),
+        ("--vm=nope cordon 3b:00 --reason=x --node=a", "--vm"),
+        ("-o json uncordon 3b:00 --node=a", "--output"),
+        ("plan --resource=nope", "--resource"),
+        ("-n tenant kubevirt-config", "--namespace"),
+        ("-o yaml history --node=a", "yaml"),
+        ("nodes -o yaml", "yaml"),
+        ("-o yaml", "yaml"),
+    ],
+)
+def test_a_flag_that_a_command_would_ignore_is_refused_before_anything_is_done(fleet, words, named):
+    result = fleet.run(*words.split())
+    assert result.returncode == 2 and named in result.stderr and not (fleet.directory / "calls").exists()
+
+
+def test_a_gpu_that_is_not_offered_is_mentioned_unless_it_is_excluded(fleet):
+    def cards(node):
+        node.plug(presets.card(GPU_A, driver=None), presets.card(GPU_B, driver="nouveau"))
+
+    fleet.add("a", cards, f"exclude: {{address: '{GPU_B}'}}")
+    fleet.add("without", presets.empty)
+    attention = {one["check"]: [*one["results"]] for one in fleet.json()["attention"] if one["check"] != "holders"}
+    assert attention == {"no-driver": ["a"]}
+    assert [row["reasons"] for row in fleet.json("cards", "-A", "-n", "nobody")["cards"]] == [
+        ["no-driver"],
+        ["excluded"],
+    ]

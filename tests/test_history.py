@@ -92,8 +92,7 @@ def test_since_survives_a_restart(mixed):
     assert mixed.device(GPU_B).since == "1970-01-02T00:00:00Z" != mixed.device(GPU_A).since
 
 
-@pytest.mark.parametrize("command", ["clear", "release"])
-def test_a_stale_entry_is_released_only_when_the_host_shows_its_pods_devices_closed(operator_rig, command):
+def test_a_stale_entry_is_released_only_when_the_host_shows_its_pods_devices_closed(operator_rig):
     rig = operator_rig
     presets.mixed(rig.node)
     rig.start()
@@ -101,10 +100,12 @@ def test_a_stale_entry_is_released_only_when_the_host_shows_its_pods_devices_clo
     eventually(lambda: rig.device(VGPU).holder.pod_uid)
     faults.set_open(rig.node, GPU_A, True)
     for device in (GPU_A, VGPU):
-        assert f"{GPU_A} is open" in rig.cli(command, device).stderr
+        assert f"{GPU_A} is open" in rig.cli("release", device).stderr
     assert rig.device(GPU_A).holder
     faults.set_open(rig.node, GPU_A, False)
-    assert "no longer counts as held" in rig.cli(command, GPU_A).stdout and not rig.device(GPU_A).holder
+    for device in (GPU_A, VGPU):
+        assert "nothing is latched" in rig.ask("clear", device).message and rig.device(device).holder
+    assert "no longer counts as held" in rig.cli("release", GPU_A).stdout and not rig.device(GPU_A).holder
 
 
 def test_release_does_not_overrule_pod_resources(mixed):

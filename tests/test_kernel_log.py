@@ -79,7 +79,7 @@ def test_severity_by_xid_applies_to_what_is_already_latched(mixed):
     mixed.start(config="severity: {xids: {109: unhealthy}}")
     faults.raise_xid(mixed.node, HOST_A, 109)
     mixed.expect(T4_2Q, 4, 2)
-    mixed.configure("")
+    mixed.configure("{}")
     mixed.expect(T4_2Q, 4, 4)
 
 

@@ -221,7 +221,7 @@ def test_work_under_a_cordon_is_quiet(mixed, nvml, api, by):
     assert "problem" not in {one["outcome"] for one in doctor(mixed)[1].values()}
     if by == "configuration":
         assert "by the configuration" in mixed.cli("uncordon", HOST_A).stderr
-        mixed.configure("")
+        mixed.configure("{}")
     else:
         mixed.ask("uncordon", GPU_A)
     eventually(lambda: problems(mixed), [(GPU_A, "card-missing")])

@@ -102,6 +102,7 @@ def test_status_lists_every_long_lived_task(mixed, nvml):
     eventually(lambda: wanted <= {task.name for task in mixed.status().tasks if task.state == "running"})
 
 
+@pytest.mark.slow
 def test_a_task_that_cannot_be_kept_running_shows_in_status_and_fails_liveness(mixed):
     mixed.errors_expected = mixed.tracebacks_expected = True
     breakage = mixed.directory / "broken"

@@ -197,6 +197,7 @@ def test_without_the_kernel_log_xids_come_from_the_event_set(listening, nvml):
     eventually(lambda: listening.kubelet.healthy(T4_2Q), {VGPU_B, vgpu_id(HOST_B, 1)})
 
 
+@pytest.mark.slow
 def test_the_listener_lets_go_when_a_gpu_starts_to_leave_its_driver(listening, nvml):
     (listener,) = users(nvml)
     (listening.node.directory(HOST_A) / "driver").unlink()

@@ -1,10 +1,14 @@
 """NVML as NVIDIA's driver really has it: which GPUs it finds, and when it must be left alone."""
 
+import time
+
 import pytest
 
+from deviceplugin.host.nvml.operator import OperatorWatch
 from deviceplugin.sim import faults
 from deviceplugin.sim.hardware import NVIDIA
 from deviceplugin.sim.presets import vgpu_id
+from deviceplugin.sim.tree import write
 from tests.rig import HOST_A, HOST_B, T4_2Q, eventually
 from tests.test_nvml import QUICK, more_polls, users
 
@@ -61,14 +65,43 @@ def test_nvml_stays_closed_while_sriov_manage_rebinds_each_gpu(mixed, nvml):
     eventually(lambda: mixed.source("nvml").state, "working")
 
 
-def test_beside_the_operator_nvml_waits_for_its_vgpu_manager(mixed, nvml):
+@pytest.mark.parametrize(
+    ("sign", "text", "said"),
+    [
+        ("proc/800/comm", "nvidia-driver", "pod is starting"),
+        ("proc/800/comm", "sriov-manage", "sriov-manage is running"),
+        ("run/nvidia/driver/usr/bin/nvidia-smi", "", "just installed"),
+    ],
+)
+def test_nvml_waits_while_the_operator_is_at_work_on_the_driver(mixed, nvml, sign, text, said):
     validations = mixed.node.root / "run/nvidia/validations"
     validations.mkdir()
+    write(mixed.node.root / sign, text)
     mixed.start(config=QUICK).more_checks(6)
-    assert "vgpu-manager-ready" in mixed.source("nvml").detail and mixed.kubelet.counts(T4_2Q) == (4, 4)
+    assert said in mixed.source("nvml").detail and mixed.kubelet.counts(T4_2Q) == (4, 4)
     mixed.daemon.stop()
-    assert "vgpu-manager-ready" in mixed.cli("doctor").stdout
+    assert said in mixed.cli("doctor", "--output=json").stdout
     assert nvml.users() == []
     mixed.start()
     (validations / "vgpu-manager-ready").touch()
     eventually(lambda: mixed.source("nvml").state, "working")
+
+
+@pytest.mark.parametrize("files", [[], ["workload-type"], ["workload-type", "vfio-pci-ready"]])
+def test_nvml_does_not_wait_for_a_ready_file_that_nothing_is_working_towards(mixed, nvml, files):
+    (validations := mixed.node.root / "run/nvidia/validations").mkdir()
+    for name in files:
+        (validations / name).touch()
+    mixed.start(config=QUICK)
+    eventually(lambda: mixed.source("nvml").state, "working")
+
+
+def test_the_operators_driver_pod_counts_as_idle_some_time_after_the_installation(mixed, monkeypatch):
+    root = mixed.node.root
+    for name, text in (("proc/800/comm", "nvidia-driver"), ("run/nvidia/validations/workload-type", "vm-vgpu")):
+        write(root / name, text)
+    write(root / "run/nvidia/driver/usr/bin/nvidia-smi", "")
+    watch, later = OperatorWatch(mixed.node.paths, root / "run/nvidia/driver"), time.time() + 600
+    assert watch.at_work()
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert watch.at_work() is None

@@ -40,6 +40,7 @@ def test_the_manifests_name_this_version():
     assert set(re.findall(r"(?:kubevirt-gpu-plugin:|[vV]ersion: )([0-9]+\.[0-9.]+)", text)) == {__version__}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_passes_when_installed_elsewhere(tmp_path, source):

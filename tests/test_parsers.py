@@ -79,7 +79,7 @@ def test_any_name_becomes_one_that_the_kubelet_takes(text):
 def test_a_log_record_is_unescaped_and_only_the_kernels_counts(priority, sequence, text):
     escaped = "".join(chr(b) if 32 <= b < 127 and b != 92 else f"\\x{b:02x}" for b in text.encode())
     record = kmsg.parse_record(f"{priority},{sequence},5,-,caller=T1;{escaped}".encode())
-    assert record == (kmsg.Record(sequence, text) if priority < 8 else None)
+    assert record == ((sequence, text, 5) if priority < 8 else None)
 
 
 @given(parts, st.integers(0, 999), st.none() | st.integers(0, 99), st.text())

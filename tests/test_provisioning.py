@@ -166,6 +166,7 @@ def without_a_record_of_holders(rig):
 
 def beside_an_operator_that_is_not_ready(rig):
     (directory := rig.node.root / "run/nvidia/validations").mkdir(parents=True)
+    write(rig.node.paths.proc / "800/comm", "nvidia-driver")
     return "GPU Operator", (directory / "vgpu-manager-ready").touch
 
 
@@ -266,6 +267,7 @@ def test_a_type_that_only_the_driver_can_refuse_rolls_back_once(live):
     assert [kind for _, kind in live.writes] == ["bind", "unbind", "bind", "unbind", "bind"]
 
 
+@pytest.mark.slow
 def test_a_failure_rolls_back_backs_off_and_gives_up_until_cleared(live):
     becomes(live, {GPU_B: t4s(2)}, {"GRID_T4-2Q": 2})
     before = live.node.mdevs(GPU_B)
@@ -306,6 +308,7 @@ def test_it_does_not_fight_another_manager(live):
     assert live.node.mdevs(GPU_B) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writes", range(1, 8))
 def test_after_a_kill_at_any_write_the_next_start_finishes(rig, writes):
     presets.bare(rig.node)

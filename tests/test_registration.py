@@ -183,6 +183,7 @@ def test_liveness_fails_for_a_deleted_mount_and_not_for_sick_gpus_or_an_absent_k
     os.close(mount)
 
 
+@pytest.mark.slow
 def test_liveness_fails_when_checks_no_longer_finish(mixed):
     mixed.errors_expected = mixed.tracebacks_expected = True
     daemon = mixed.start()

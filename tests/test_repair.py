@@ -66,6 +66,7 @@ def test_off_the_bus_is_removed_rescanned_and_bound_below_its_own_bridge_only(li
     assert not live.node.is_present(GPU_B)
 
 
+@pytest.mark.slow
 def test_three_tries_even_across_a_restart_until_cleared(live):
     live.errors_expected = True
     daemon = live.start(config=REPAIR)

@@ -44,6 +44,7 @@ def test_events_are_rate_limited(rig, api):
     assert 25 <= len(api.events("Node")) < 35
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["slow", "refusing", "dripping"])
 def test_the_api_server_never_delays_a_list_and_gets_the_news_later(mixed, api, trouble):
     if trouble == "slow":

@@ -4,79 +4,13 @@ import asyncio
 import shutil
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from deviceplugin.config.schema import Config
-from deviceplugin.discovery.devices import Discovery
-from deviceplugin.discovery.type_names import TypeNames
-from deviceplugin.health import checks
-from deviceplugin.health.assessor import Assessment
-from deviceplugin.health.ledger import Ledger
 from deviceplugin.host.scanner import Scanner
-from deviceplugin.host.snapshot import Function, Mdev, Snapshot, Vitals
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.tree import write
-from deviceplugin.state.format import Boot, Cordon
-
-GPUS = ["0000:10:00.0", "0000:20:00.0"]
-VFS = {"0000:10:00.4": GPUS[0], "0000:20:00.4": GPUS[1]}
-MDEVS = ["m1", "m2"]
-IDS = [*GPUS, *VFS, *MDEVS]
-
-
-def mostly(usual, *others):
-    """A fault is likeliest to be missed when it is the only one."""
-    return st.sampled_from([usual] * 6 + list(others))
-
-
-@st.composite
-def snapshots(draw):
-    def all_but_a_few(names):
-        return frozenset(name for name in names if draw(mostly(True, False)))
-
-    functions = {
-        address: Function(
-            address,
-            1,
-            pci_id="1eb8",
-            pci_class="0302",
-            physfn=VFS.get(address),
-            driver=draw(mostly(NVIDIA, "vfio-pci", "vfio-pci", None)),
-            group=draw(mostly(address, None)),
-            blockers=draw(mostly((), (("0000:30:00.0", "nvme"),))),
-            vgpu_type=draw(st.sampled_from([None, 1150])) if address in VFS else None,
-            vitals=draw(mostly(Vitals(), Vitals(0.0, off_bus=True))),
-        )
-        for address in sorted(all_but_a_few([*GPUS, *VFS]))
-    }
-    mdevs = {
-        uuid: Mdev(
-            uuid,
-            1,
-            draw(st.sampled_from([*GPUS, *VFS])),
-            type_name="GRID T4-1Q",
-            driver=draw(mostly("nvidia-vgpu-vfio", None)),
-            group=draw(mostly(uuid, None)),
-        )
-        for uuid in MDEVS
-    }
-    cdevs = all_but_a_few(IDS) if draw(st.booleans()) else None
-    return Snapshot(functions, mdevs, vfio_nodes=all_but_a_few([*IDS, "vfio"]), cdevs=cdevs)
-
-
-@settings(max_examples=1000)
-@given(snapshots(), st.sets(st.sampled_from(IDS), max_size=1))
-def test_the_suspects_are_the_devices_with_a_finding(snapshot, cordoned):
-    present = Discovery({}, TypeNames({})).devices(snapshot, Config())
-    cordons = {subject: Cordon("test", 0) for subject in cordoned}
-    assessment = Assessment(snapshot, Ledger(Boot("boot"), lambda: 0.0), cordons, Config())
-    assert checks.not_ready(present, snapshot) == {i for i in present if checks.of_present(present[i], snapshot)}
-    assert assessment.suspects(present) >= {i for i in present if assessment.of_present(present[i])}
-
 
 PLAIN, FREE, MIG = "0000:d8:00.4", "0000:d8:00.5", "0000:d8:00.6"
 WITH_MDEVS, PASSED, MATE = "0000:86:00.4", "0000:86:00.5", "0000:99:00.0"

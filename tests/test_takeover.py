@@ -48,7 +48,7 @@ def test_clear_lets_go_of_a_stale_entry_for_good(operator_rig):
     presets.mixed(rig.node)
     group = held_by_group_number(rig)
     rig.start()
-    assert "no longer counts as held" in rig.cli("clear", group).stdout
+    assert "no longer counts as held" in rig.cli("release", group).stdout
     eventually(lambda: rig.kubelet.healthy(T4), {GPU_A, GPU_B})
     rig.restart()
     assert rig.kubelet.healthy(T4) == {GPU_A, GPU_B}
@@ -58,7 +58,7 @@ def test_clear_does_not_overrule_pod_resources(mixed):
     group = held_by_group_number(mixed)
     mixed.start()
     eventually(lambda: mixed.device(GPU_A).holder.pod, "old-vm")
-    assert "a pod holds it" in mixed.ask("clear", GPU_A).message
+    assert "pod-resources says" in mixed.ask("release", GPU_A).message
     assert mixed.device(GPU_A).listed_id == group
 
 

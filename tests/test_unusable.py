@@ -180,3 +180,34 @@ def test_a_type_that_hangs_refuses_its_own_vf_and_stalls_nothing(mixed):
     hang(mixed.node.directory(VF) / "nvidia/current_vgpu_type")
     assert "hangs" in refusal(mixed, L40S_4Q, VF)
     assert mixed.allocate(L40S_4Q, [OTHER_VF]) and mixed.allocate(T4, [GPU_A])
+
+
+def test_free_vgpus_are_withdrawn_while_their_manager_is_seen_to_have_stopped(mixed):
+    mixed.start()
+    mixed.kubelet.admit("vm", {T4_2Q: 1})
+    eventually(lambda: any(device.holder for device in mixed.status().devices))
+    manager = (mixed.node.paths.proc / "900").rename(mixed.directory / "stopped")
+    mixed.expect(T4_2Q, 4, 1)
+    assert mixed.reasons("0000:d8:00.4") == ["vgpu-manager-stopped"] and mixed.kubelet.counts(T4) == (2, 2)
+    manager.rename(mixed.node.paths.proc / "901")
+    mixed.expect(T4_2Q, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cpu", "allocatable"),
+    [
+        ("6.1.0-59-amd64", "AuthenticAMD", 1),
+        ("6.1.0-59-amd64", "GenuineIntel", 0),
+        ("6.12.0-1-amd64", "AuthenticAMD", 0),
+        ("5.14.0-503.el9_5.x86_64", "AuthenticAMD", 0),
+    ],
+)
+def test_a_direct_mapping_withdraws_a_gpu_only_where_the_kernel_refuses_it(rig, kernel, cpu, allocatable):
+    rig.node.plug(presets.card(GPU_A))
+    write(rig.node.paths.proc / "version", f"Linux version {kernel}")
+    write(rig.node.paths.proc / "cpuinfo", f"vendor_id : {cpu}")
+    faults.demand_direct_mapping(rig.node, GPU_A)
+    rig.start()
+    assert (rig.kubelet.counts(T4), rig.reasons(GPU_A)) == ((1, allocatable), ["direct-mapping"])
+    rig.node.log(f"vfio-pci {GPU_A}: Firmware has requested this device have a 1:1 IOMMU mapping, rejecting")
+    rig.expect(T4, 1, 0)

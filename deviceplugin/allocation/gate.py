@@ -11,7 +11,7 @@ from deviceplugin.reasons import Severity
 
 
 def why_refused(name: str, findings: Sequence[Finding]) -> str:
-    why = "; ".join(f"{found.reason}: {found.message}" for found in findings)
+    why = "; ".join(found.for_tenants for found in findings)
     return f"{name} is Unhealthy ({why}). {findings[0].remedy}"
 
 

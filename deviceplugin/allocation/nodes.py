@@ -47,11 +47,11 @@ class NodeFinder:
         bus = self._mdev_devices if device.kind is Kind.MDEV else self._pci_devices
         directory = f"{bus}/{device.id}"
         group = self._usable_group(device, directory)
-        needed = [] if mode == "cdev" else ["vfio/vfio", f"vfio/{group}"]
+        needed = ["vfio/vfio", f"vfio/{group}"]
         iommufd = [] if mode == "group" else ["iommu"]
-        if iommufd and (not needed or self._exists("vfio/devices")):
+        if iommufd and self._exists("vfio/devices"):
             iommufd.append(f"vfio/devices/{sysfs.vfio_cdev(directory)}")
-        for node in needed or iommufd:
+        for node in needed:
             if not self._exists(node):
                 raise NotReady(checks.no_node(device.id, f"/dev/{node}"))
         return needed + [node for node in iommufd if self._exists(node)]

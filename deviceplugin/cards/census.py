@@ -1,13 +1,13 @@
 """Which of the cards that a node has had are there now, have moved, were swapped or are missing. Pure."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
 from deviceplugin.cards.record import CardUse
-from deviceplugin.model import Identity
+from deviceplugin.model import Device, Identity, Kind
 from deviceplugin.state.format import KnownCard
 
 _DISPLACED = "was-"
@@ -21,13 +21,14 @@ class Census(NamedTuple):
     moves: dict[str, str]  # from the old key to the new
     swapped: list[str]
     news: list[tuple[str, str, str]]  # card, event and detail
+    candidates: dict[str, list[str]]  # by old key, after buses were renumbered: where that card may be now
 
 
 def take_census(
     known: Mapping[str, KnownCard], present: Mapping[str, KnownCard], unread: Container[str], now: float
 ) -> Census:
     """`present` has what can be read of each card now. The record at an `unread` address stays as it is."""
-    census = Census({key: one for key, one in known.items() if key in unread}, {}, [], [])
+    census = Census({key: one for key, one in known.items() if key in unread}, {}, [], [], {})
     left = {key: one for key, one in known.items() if key not in unread}
     shared = {slot for cards in (known, present) for slot, n in Counter(map(_slot, cards.values())).items() if n > 1}
 
@@ -39,12 +40,15 @@ def take_census(
 
     # The best evidence first. With none, a reboot that loses one card and finds its like has renumbered the bus.
     tests: list[Callable[[KnownCard, KnownCard], bool]] = [
-        lambda was, card: any(old and old == new for old, new in _numbers(was, card)),
+        _same_number,
         lambda was, card: same_slot(was, card) and not _differ(was, card),
         lambda was, card: same_place(was, card) and not _differ(was, card),
         lambda was, card: was.boot != card.boot and not (_differ(was, card) or _contradict(_slot(was), _slot(card))),
     ]
     for test in (*tests, same_place):
+        if test is tests[2]:  # from here on only addresses tell
+            unplaced = [card for address, card in present.items() if address not in census.cards]
+            census.candidates.update(_candidates(left, unplaced))
         for address, card in present.items():
             # A test that a card would fail against itself lacks the evidence, and is not tried on the others.
             askable = test in tests[3:] or test(card, card)
@@ -54,6 +58,19 @@ def take_census(
     for key, was in left.items():
         _miss(census, key, was, now)
     return census
+
+
+def _candidates(known: Mapping[str, KnownCard], present: Sequence[KnownCard]) -> Iterator[tuple[str, list[str]]]:
+    """A card at a new address or below a new port shows that a reboot has renumbered the buses."""
+    places = {(was.pci_id, was.address, was.bridge) for was in known.values()}
+    for key, was in known.items():
+        alike = [
+            card
+            for card in present
+            if card.boot != was.boot and not (_differ(was, card) or _contradict(_slot(was), _slot(card)))
+        ]
+        if any((card.pci_id, card.address, card.bridge) not in places for card in alike):
+            yield key, [card.address for card in alike]
 
 
 def _first(left: Mapping[str, KnownCard], card: KnownCard, test: Callable[[KnownCard, KnownCard], bool]) -> str | None:
@@ -69,6 +86,14 @@ def _numbers(was: KnownCard, card: KnownCard) -> list[tuple[str | None, str | No
     return [(was.identity.pcie_serial, card.identity.pcie_serial), (was.identity.uuid, card.identity.uuid)]
 
 
+def _same_number(was: KnownCard, card: KnownCard) -> bool:
+    return any(old and old == new for old, new in _numbers(was, card))
+
+
+def _is_numbered(card: KnownCard) -> bool:
+    return bool(card.identity.uuid or card.identity.pcie_serial or card.identity.board_serial)
+
+
 def _contradict(one: str | None, other: str | None) -> bool:
     return one is not None and other is not None and one != other
 
@@ -81,7 +106,10 @@ def _recognise(census: Census, key: str, was: KnownCard, card: KnownCard, now: f
     """What can no longer be read is kept."""
     learned = {name: value for name, value in asdict(card.identity).items() if value}
     identity: Identity = replace(was.identity, **learned)
-    kept = replace(card, identity=identity, replaces=was.replaces, replaced_at=was.replaced_at)
+    was_out_of_sight = was.maybe_swapped or was.boot != card.boot or was.missing_since is not None
+    maybe_swapped = was_out_of_sight and not _same_number(was, card)
+    past = {"replaces": was.replaces, "replaced_at": was.replaced_at, "defects": was.defects}
+    kept = replace(card, identity=identity, maybe_swapped=maybe_swapped and _is_numbered(was), **past)
     # On NVIDIA's driver after a reboot, a card has lost its set-up. Within one boot, someone has moved it there.
     moved = was.served == _HOST or (was.served == CardUse.PASSTHROUGH and was.served_in == card.boot)
     if card.served is None or (card.served == _HOST and not moved):
@@ -98,7 +126,7 @@ def _as_new(card: KnownCard) -> KnownCard:
 
 
 def _swap(census: Census, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
-    census.cards[card.address] = replace(_as_new(card), replaces=was.identity.summary, replaced_at=now)
+    census.cards[card.address] = replace(_as_new(card), replaces=was.shown_identity.summary, replaced_at=now)
     census.swapped.append(card.address)
     if key != card.address:
         census.moves[key] = card.address
@@ -115,3 +143,8 @@ def _miss(census: Census, key: str, was: KnownCard, now: float) -> None:
     census.cards[new_key] = replace(was, missing_since=was.missing_since or now)
     if new_key != key:
         census.moves[key] = new_key
+
+
+def as_device(card: KnownCard) -> Device:
+    """For the configuration's selectors, which must match a card that is not there too."""
+    return Device(card.address, Kind.PASSTHROUGH, card.address, pci_id=card.pci_id, pci_class=card.pci_class)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from deviceplugin import reasons
 from deviceplugin.cards import holding
 from deviceplugin.cards.assess import Case, assess, open_by
+from deviceplugin.cards.census import as_device
 from deviceplugin.cards.history import History
 from deviceplugin.cards.observations import (
     Cleared,
@@ -20,13 +21,14 @@ from deviceplugin.cards.observations import (
     Labelled,
     Moving,
     Observation,
+    Obstructed,
     Polled,
     Provisioned,
     Reported,
     Scanned,
 )
 from deviceplugin.cards.record import Card, Holders
-from deviceplugin.cards.register import Register, as_device
+from deviceplugin.cards.register import Register
 from deviceplugin.cards.sighting import Sighting, sight
 from deviceplugin.config.schema import Config
 from deviceplugin.discovery.devices import Discovery, as_passthrough, possible_vgpus
@@ -40,7 +42,7 @@ from deviceplugin.health.triage import Triage
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
 from deviceplugin.model import Device, Progress, Stage, finding
-from deviceplugin.state.format import Boot, Fault, KnownCard, State
+from deviceplugin.state.format import Fault, KnownCard, State
 
 _NOT_THERE = Sighting()
 _CLOSING_TAKES = 0.2  # from a pod's end to its VM's
@@ -58,8 +60,7 @@ class Node:
         name: str | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        if state.boot.id != boot_id:
-            state.boot = Boot(boot_id)
+        state.enter_boot(boot_id)
         self.state = state
         self.config = config
         self.pools = Pools(config, name, state.node_labels)
@@ -67,6 +68,7 @@ class Node:
         self.holders = Holders()
         self.progress: Mapping[str, Progress] = {}
         self.moving: Mapping[str, str] = {}
+        self.obstructed: Mapping[str, str] = {}
         self.ledger = Ledger(state.boot, clock)
         self.triage = Triage(self.ledger)
         self.history = History(state)
@@ -151,6 +153,8 @@ class Node:
                     self.progress = progress
                 case Moving(cards):
                     self.moving = cards
+                case Obstructed(cards):
+                    self.obstructed = cards
                 case Cordoned(subject, None):
                     self.state.cordons.pop(subject, None)
                 case Cordoned(subject, cordon) if cordon:
@@ -158,6 +162,7 @@ class Node:
                 case Cleared(subjects):
                     for subject in subjects:
                         self.ledger.clear(subject)
+                        self._register.note_defects(subject, {})
                 case Forgotten(card):
                     self._register.forget(card)
                     self._count_cards()
@@ -223,7 +228,7 @@ class Node:
         }
         present = [(one.card, one.devices) for one in read.values() if one.card]
         as_they_are = {key for key, one in self._sightings.items() if key not in read and (one.card or one.unread)}
-        for address in self._register.count(present, as_they_are):
+        for address in self._register.count(present, as_they_are, self.pools):
             self.ledger.forget_past(address)
         self._counted = True
 
@@ -265,6 +270,8 @@ class Node:
             self._type_names.learn(gpu, reading.vgpu_types)
             if self._register.learn(gpu, reading.identity):
                 self._count_cards()
+            if reading.remap_failed is False:
+                self._register.note_defects(gpu.address, {})
 
     def _let_time_pass(self, touched: set[str], news: bool) -> None:
         boot, timings = self.state.boot, self.config.timings
@@ -273,6 +280,11 @@ class Node:
             self.ledger.reconcile(self.snapshot)
         for gpu in filter(links.is_watched, self._gpus()):
             links.note_link(self.ledger, gpu, timings.warning_lasts)
+        for fault in [fault for fault in boot.faults if fault.reason == reasons.REMAP_FAILED]:
+            # It is the card's for life, so it outlasts this boot and this driver.
+            if fault.subject in self.state.cards:
+                self._register.note_defects(fault.subject, {fault.reason: fault.message})
+                self.ledger.drop(fault.subject, [fault.reason])
         unread = [*self.snapshot.unidentified, *self._unreadable(fault.subject for fault in boot.faults)]
         self._nvml.keep_only((*self.gpus_for_nvml(), *unread) if self.config.nvml != "off" else ())
         # A card that has not changed can be failing only if something is remembered of it.
@@ -307,6 +319,8 @@ class Node:
         for fault in (
             *recall(boot, self._gpus(), self.config, self._clock()),
             *self._register.switch_warnings(dead, ignored),
+            *self._register.defects(),
+            *(Fault(card, reasons.DRA_UNUSABLE, why) for card, why in self.obstructed.items()),
         ):
             if address := self._card_of.get(fault.subject):
                 by_card[address].append(fault)

@@ -64,6 +64,12 @@ class Moving(NamedTuple):
     cards: Mapping[str, str]
 
 
+class Obstructed(NamedTuple):
+    """The cards that cannot be given out in the way that they are served, each with why."""
+
+    cards: Mapping[str, str]
+
+
 class Cordoned(NamedTuple):
     """By the operator. None lifts the cordon."""
 
@@ -84,5 +90,16 @@ class Forgotten(NamedTuple):
 
 
 Observation = (
-    Scanned | Reported | Polled | Held | Configured | Labelled | Provisioned | Moving | Cordoned | Cleared | Forgotten
+    Scanned
+    | Reported
+    | Polled
+    | Held
+    | Configured
+    | Labelled
+    | Provisioned
+    | Moving
+    | Obstructed
+    | Cordoned
+    | Cleared
+    | Forgotten
 )

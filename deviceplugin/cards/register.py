@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from msgspec.structs import replace
 
 from deviceplugin import reasons
+from deviceplugin.cards import cordons
 from deviceplugin.cards.census import take_census
 from deviceplugin.cards.history import History
 from deviceplugin.cards.record import CardUse
+from deviceplugin.discovery.pools import Pools
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, NVSWITCH_CLASS, Function
-from deviceplugin.model import Device, Finding, Identity, Kind, finding
+from deviceplugin.model import Device, Finding, Identity, finding
 from deviceplugin.state.format import Fault, KnownCard, State
 
 # By an NVSwitch's ID, how those of its board's GPUs begin. sysfs does not say which GPUs a switch connects.
@@ -34,26 +36,30 @@ class Register:
         self._from_nvml[gpu.address] = gpu.inode, (identity := replace(earlier, **said))
         return identity != earlier
 
-    def count(self, present: Iterable[tuple[Function, Mapping[str, Device]]], unread: Set[str]) -> list[str]:
+    def count(
+        self, present: Iterable[tuple[Function, Mapping[str, Device]]], unread: Set[str], pools: Pools
+    ) -> list[str]:
         """Takes each card with its devices. Returns the addresses at which a card has been swapped."""
         state, cards = self._state, {card.address: self._as_known(card, devices) for card, devices in present}
-        census = take_census(state.cards, cards, unread, time.time())
+        before, census = state.cards, take_census(state.cards, cards, unread, time.time())
         state.cards = census.cards
-        if census.moves:
+        if census.moves or census.candidates:
             self._history.readdress(census.moves)
-            # A card's other functions and its VFs are on its bus, and move with it.
-            buses = {
-                old[:-4]: new[:-4]
-                for old, new in census.moves.items()
-                if old.endswith(":00.0") and new.endswith(":00.0")
-            }
-            state.cordons = {
-                census.moves.get(key) or buses.get(key[:-4], key[:-4]) + key[-4:]: cordon
-                for key, cordon in state.cordons.items()
-            }
+            state.cordons = cordons.after_moves(state.cordons, before, census, pools)
+            for key, addresses in census.candidates.items():
+                for address in addresses if before[key].defects else ():
+                    self.note_defects(address, before[key].defects | state.cards[address].defects)
         for news in census.news:
             self._history.note(*news)
         return census.swapped
+
+    def note_defects(self, address: str, defects: dict[str, str]) -> None:
+        if card := self._state.cards.get(address):
+            self._state.cards[address] = replace(card, defects=defects)
+
+    def defects(self) -> Iterator[Fault]:
+        for key, card in self._state.cards.items():
+            yield from (Fault(key, reason, message) for reason, message in card.defects.items())
 
     def forget(self, key: str) -> None:
         """A missing card goes altogether. One that is there is no longer expected to serve."""
@@ -105,9 +111,4 @@ class Register:
 
 
 def _which(card: KnownCard) -> str:
-    return f"{card.address} ({card.identity.summary})"
-
-
-def as_device(card: KnownCard) -> Device:
-    """For the configuration's selectors, which must match a card that is not there too."""
-    return Device(card.address, Kind.PASSTHROUGH, card.address, pci_id=card.pci_id, pci_class=card.pci_class)
+    return f"{card.address} ({card.shown_identity.summary})"

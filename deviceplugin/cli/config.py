@@ -7,7 +7,6 @@ import click
 from deviceplugin.cli.options import BadInput, output_option
 from deviceplugin.cli.output import print_json
 from deviceplugin.config import load
-from deviceplugin.config.cautions import cautions
 from deviceplugin.config.json_schema import json_schema
 from deviceplugin.config.schema import ConfigError
 from deviceplugin.discovery.name_warnings import name_warnings
@@ -33,7 +32,7 @@ def check(file: Path, output: str) -> None:
         if output == "json":
             print_json({"ok": False, "error": str(error)})
         raise BadInput(f"{file}: {error}") from error
-    warnings = [*cautions(parsed), *name_warnings(parsed)]
+    warnings = name_warnings(parsed)
     if output == "json":
         print_json({"ok": True, "config": parsed, "warnings": warnings})
     else:

@@ -54,8 +54,8 @@ def uncordon(device: str, **where: Any) -> None:
 def clear(device: str, **where: Any) -> None:
     """Forget a device's or GPU's latched faults.
 
-    This also ends a hold-down and allows more repair tries. If there is nothing of that kind, it
-    does what release does.
+    This also ends a hold-down and allows more tries at repair or provisioning. It never frees a
+    device that a pod may hold.
     """
     _tell(Request("clear", device), where)
 

@@ -58,7 +58,7 @@ def parsed_by(parse: Callable[[str], object]) -> Callable[[click.Context, click.
     return callback
 
 
-def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -68,7 +68,7 @@ def _all(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def state_options(function: F) -> F:
-    decorate: Callable[[F], F] = _all(
+    decorate: Callable[[F], F] = all_of(
         option(
             "--plugin-dir",
             type=PATH,
@@ -85,11 +85,23 @@ def state_options(function: F) -> F:
 
 
 def node_options(function: F) -> F:
-    decorate: Callable[[F], F] = _all(
+    decorate: Callable[[F], F] = all_of(
         option("--root", type=_DIRECTORY, default="/", help="Where sys, dev, proc and pci.ids are."),
         option("--dev-dir", type=PATH, help="The host's /dev, if it is not dev under the root."),
         option("--kernel-log", type=PATH, help="The kernel log, if it is not kmsg in the host's /dev."),
         state_options,
+        option(
+            "--kubelet-root",
+            type=PATH,
+            help="The kubelet's --root-dir, for pod-resources and DRA. Default: the plugin directory's parent.",
+        ),
+        option("--pod-resources-socket", type=PATH, help="Default: pod-resources/kubelet.sock in the kubelet's root."),
+        option("--cdi-dir", type=PATH, help="For DRA; the same path as on the node. Default: /var/run/cdi."),
+        option(
+            "--runtime-config",
+            type=PATH,
+            help="For DRA: the directory of containerd's or CRI-O's configuration. Default: the usual one, if visible.",
+        ),
         option("--pci-ids", type=PATH, help="The pci.ids that names resources. Default: the usual places."),
         option(
             "--driver-root",
@@ -121,16 +133,21 @@ def settings_from(
     plugin_dir: Path,
     state_dir: Path | None,
     driver_root: Path | None,
+    kubelet_root: Path | None = None,
     pod_resources_socket: Path | None = None,
     kernel_log: Path | None = None,
+    cdi_dir: Path | None = None,
     **others: Any,
 ) -> Settings:
     root, plugin_dir = root.absolute(), plugin_dir.absolute()
+    kubelet_root = (kubelet_root or plugin_dir.parent).absolute()
     return Settings(
+        kubelet_root=kubelet_root,
+        cdi_dir=(cdi_dir or root / "var/run/cdi").absolute(),
         paths=HostPaths(root, dev_dir and dev_dir.absolute(), kernel_log and kernel_log.absolute()),
         plugin_dir=plugin_dir,
         state_dir=state_directory(plugin_dir, state_dir),
-        pod_resources_socket=(pod_resources_socket or plugin_dir.parent / "pod-resources/kubelet.sock").absolute(),
+        pod_resources_socket=(pod_resources_socket or kubelet_root / "pod-resources/kubelet.sock").absolute(),
         driver_root=(driver_root or root / OPERATOR_DRIVER_ROOT).absolute(),
         **others,
     )

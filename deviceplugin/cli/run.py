@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from deviceplugin import __version__, files, logs
-from deviceplugin.cli.options import PATH, BadInput, input_errors, node_options, option, parsed_by, settings_from
+from deviceplugin.cli.options import BadInput, input_errors, node_options, option, parsed_by, settings_from
 from deviceplugin.config.settings import DRA_DRIVER
 from deviceplugin.config.values import Duration, Period
 from deviceplugin.kubelet.sockets import fresh_name
+from deviceplugin.read_key import MIN_LENGTH
 
 
 def _address(text: str) -> tuple[str, int] | None:
@@ -28,6 +29,12 @@ def _driver_name(text: str) -> str:
     return text
 
 
+def _key(text: str) -> str:
+    if len(text) < MIN_LENGTH:
+        raise ValueError(f"it must have at least {MIN_LENGTH} characters")
+    return text
+
+
 @click.command()
 @node_options
 @option("--interval", metavar="DURATION", callback=parsed_by(Period.parse), help="Between checks. Default: 2s.")
@@ -38,24 +45,28 @@ def _driver_name(text: str) -> str:
     help="How long a lost device stays listed as Unhealthy. Default: 5m.",
 )
 @option("--repair", type=click.Choice(["off", "dry-run", "on"]), help="Rebind and rescan GPUs. Default: off.")
-@option(
-    "--pod-resources-socket",
-    type=PATH,
-    help="Default: pod-resources/kubelet.sock beside the plugin directory.",
-)
 @option("--pod-name", also="POD_NAME", help="This pod's name. Pod-resources is trusted only if it lists it.")
+@option("--pod-namespace", also="POD_NAMESPACE", help="This pod's namespace, so that it can publish its read key.")
+@option(
+    "--read-key",
+    callback=parsed_by(_key),
+    help="What HTTP callers must give to learn of tenants, unless the address is loopback. Default: a random one.",
+)
 @option(
     "--http-address",
     metavar="[HOST]:PORT",
     callback=parsed_by(_address),
-    help="Serve /healthz, /readyz and /metrics here. Default: off.",
+    help="Serve the probes, /metrics, /status and /rules here. Default: off.",
 )
-@option("--kube-api/--no-kube-api", default=False, help="Send events and a Node condition to the API server.")
+@option(
+    "--kube-api/--no-kube-api",
+    default=None,
+    help="Send events, the Node condition and the read key. With --no-kube-api, DRA sends nothing either.",
+)
 @option("--dra-driver", default=DRA_DRIVER, callback=parsed_by(_driver_name), help="The DRA driver's name.")
-@option("--cdi-dir", type=PATH, help="For DRA; the same path as on the node. Default: /var/run/cdi.")
 @option("--log-format", type=click.Choice(["text", "json"]), default="text", help="One line a record, either way.")
 @click.version_option(__version__, prog_name="deviceplugin")
-def run(log_format: str, **options: Any) -> None:
+def run(log_format: str, read_key: str | None, **options: Any) -> None:
     """Run the device plugin.
 
     A flag or variable wins over the same setting in the configuration file.
@@ -66,7 +77,7 @@ def run(log_format: str, **options: Any) -> None:
 
     gc.freeze()
     gc.enable()
-    settings = settings_from(**options)
+    settings = settings_from(**options, read_key=read_key or os.urandom(MIN_LENGTH).hex())
     if settings.kube_api and not settings.node_name:
         raise BadInput("--kube-api needs --node-name, or NODE_NAME in the environment")
     excess = len(os.fsencode(settings.plugin_dir / fresh_name(""))) - files.MAX_SOCKET_PATH

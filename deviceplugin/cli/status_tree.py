@@ -79,9 +79,10 @@ def _cards(status: Status, everything: bool) -> Iterator[str]:
         yield "\n" + click.style("Cards", bold=True) + ("" if everything else " with a finding (--all shows the rest)")
     for card in cards:
         facts = (f"{label} {value}" for name, label in _LABELS.items() if (value := getattr(card.identity, name)))
+        doubt = card.identity.unconfirmed and f"{card.identity.unconfirmed} unless it was swapped"
         use = f"missing since {card.missing_since}" if card.missing_since else card.use
         yield wrapped(
-            ", ".join(filter(None, (card.identity.model, use, *facts))), f"  {printable(card.address)}  ", "    "
+            ", ".join(filter(None, (card.identity.model, use, *facts, doubt))), f"  {printable(card.address)}  ", "    "
         )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Struct, structs
 
-from deviceplugin.config.schema import ConfigError, Selector
+from deviceplugin.config.schema import RETIRED_WORDS, ConfigError, Selector
 from deviceplugin.config.yaml_text import Node
 from deviceplugin.text import nearest
 
@@ -80,7 +80,7 @@ def _scalar(text: str, kind: Any) -> Any:
     if get_origin(kind) is Literal or issubclass(kind, Enum):
         choices = {str(choice): choice for choice in get_args(kind) or kind}
         word = text.strip().lower()
-        word = _SWITCH.get(word, word)
+        word = (_SWITCH | RETIRED_WORDS.get(kind, {})).get(word, word)
         if word not in choices:
             raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
         return choices[word]

@@ -19,6 +19,9 @@ from deviceplugin.reasons import Severity
 
 RepairMode = Literal["off", "dry-run", "on"]
 NvmlMode = Literal["on", "poll-only", "off"]
+VfioNodes = Literal["group", "both"]
+# Words that stored files may have, with what they mean now.
+RETIRED_WORDS: dict[object, dict[str, str]] = {VfioNodes: {"cdev": "both"}}
 MAX_REASON = 500  # characters, for a cordon
 CONFIGURABLE_REASONS = tuple(code for code in reasons.REASONS if reasons.configurable(code))
 
@@ -104,7 +107,7 @@ class Config(_Section, frozen=True):
     timings: Timings = field(default_factory=Timings)
     repair: RepairMode = "off"
     nvml: NvmlMode = "on"
-    vfio_nodes: Literal["group", "cdev", "both"] = "both"
+    vfio_nodes: VfioNodes = "both"
     vgpu_placement: Literal["pack", "spread"] = "pack"
     vgpu_type_names: Annotated[dict[PciId, dict[int, str]], "Names of SR-IOV vGPU types, by PCI ID and type ID."] = {}
     cordon: tuple[CordonRule, ...] = ()

@@ -17,6 +17,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     paths: HostPaths
     plugin_dir: Path
+    kubelet_root: Path
     state_dir: Path
     pod_resources_socket: Path
     driver_root: Path
@@ -24,8 +25,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     config_file: Path | None = None
     node_name: str | None = None
     pod_name: str | None = None
+    pod_namespace: str | None = None
     http_address: tuple[str, int] | None = None
-    kube_api: bool = False
+    read_key: str = ""
+    kube_api: bool | None = None  # None: only DRA uses the API server, if it is configured
     # These win over the configuration file when they are given.
     interval: float | None = None
     forget_after: float | None = None
@@ -33,7 +36,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     nvml: NvmlMode | None = None
     # For DRA.
     dra_driver: str = DRA_DRIVER
-    cdi_dir: Path | None = None
+    cdi_dir: Path
+    runtime_config: Path | None = None
 
     def apply_to(self, config: Config) -> Config:
         if not self.node_name and any(selector.node for selector in config.selectors):

@@ -11,7 +11,7 @@ from deviceplugin.model import Coverage
 
 _log = logging.getLogger(__name__)
 
-# A file that is written in place is empty for a moment, and empty is a valid configuration.
+# A file that is written in place is incomplete for a moment.
 _SETTLE = 0.2
 
 
@@ -28,10 +28,10 @@ class ConfigSource:
         self.config = settings.apply_to(Config())
         self.good_text: str | None = None
         self.problem: str | None = None
-        self._load()
-        if self.problem and last_good is not None:
+        if self._path and last_good is not None:
             with contextlib.suppress(ConfigError):
                 self._adopt(last_good)
+        self._load()
         if self.problem and self.good_text is None:
             raise ConfigError(self.problem)
 
@@ -63,7 +63,11 @@ class ConfigSource:
         from deviceplugin.config.load import read_text  # a node without a file does not import YAML
 
         try:
-            self._adopt(read_text(self._path))
+            text = read_text(self._path)
+            # A failed export leaves such a file, and the defaults would put cordoned and excluded GPUs on sale.
+            if not text.strip() and self.config != self._settings.apply_to(Config()):
+                raise ConfigError("it has become empty; to go back to the defaults, write {}")
+            self._adopt(text)
             self.problem, self._unread = None, False
         except ConfigError as error:
             # A mode can be corrected, or descriptors freed, with no change to the file.

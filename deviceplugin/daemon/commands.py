@@ -98,24 +98,24 @@ def _cordoned_by_file(engine: Engine, subject: str) -> bool:
     return card is not None and bool({subject, card.address} & card.cordons.keys() - engine.state.cordons.keys())
 
 
-def clear(engine: Engine, typed: str, is_open: IsOpen | None = None) -> str:
-    """Forgets faults. Only if there are none does it drop a claim, which is the riskier of the two."""
+def clear(engine: Engine, typed: str) -> str:
     subject, covered = _find(engine, typed)
     ledger, subjects = engine.ledger, {subject, *(offer.device.id for offer in covered)}
     narrowed = {f.reason for offer in covered for f in offer.findings if f.reason == reasons.LINK_NARROWED}
-    cleared = sorted(narrowed.union(*map(ledger.clearable, subjects)))
+    defects = {reason for key, card in engine.state.cards.items() if key in subjects for reason in card.defects}
+    cleared = sorted(narrowed.union(defects, *map(ledger.clearable, subjects)))
     engine.advance(Cleared(frozenset(subjects)))
     if cleared:
         _log.info("cleared by the operator", extra=fields(device=subject, cleared=",".join(cleared)))
         _note(engine, subject, "clear", ", ".join(cleared))
         return f"cleared {subject}: {', '.join(cleared)}"
-    on_gpu = {fault.subject for fault in ledger.boot.faults} & {offer.device.gpu for offer in covered}
+    faulty = {fault.subject for fault in ledger.boot.faults} | {
+        k for k, one in engine.state.cards.items() if one.defects
+    }
+    on_gpu = faulty & {offer.device.gpu for offer in covered}
     if on_gpu:
         raise CommandError(f"the fault is on its GPU; run deviceplugin clear {some(on_gpu)}")
-    if _drop_stale_claims(engine, subject, is_open):
-        return f"cleared {subject}: it no longer counts as held, and takes today's name and ID"
-    holder = "; pod-resources says that a pod holds it" if subject in engine.held else ""
-    return f"nothing is latched on {subject}{holder}"
+    return f"nothing is latched on {subject}"
 
 
 def release(engine: Engine, typed: str, is_open: IsOpen | None = None) -> str:
@@ -140,7 +140,7 @@ def _drop_stale_claims(engine: Engine, subject: str, is_open: IsOpen | None) -> 
         _refuse_if_open(engine, offer.device, is_open)
     if stale:
         engine.claims.release([claim[:2] for claim in stale])
-        _log.info("cleared by the operator", extra=fields(device=subject, cleared="claim"))
+        _log.info("released by the operator", extra=fields(device=subject))
         _note(engine, subject, "release", "the operator says that its pod has ended")
     return bool(stale)
 
@@ -163,13 +163,13 @@ def forget(engine: Engine, typed: str) -> str:
     standing = {found.reason for found in engine.cards[subject].concerns} if subject in engine.cards else set()
     if card.missing_since is None and not standing:
         raise CommandError(f"{subject} is there and in order, so there is nothing to forget")
-    _note(engine, subject, "forget", card.identity.summary)
+    _note(engine, subject, "forget", card.shown_identity.summary)
     engine.advance(Forgotten(subject))
     engine.forget_lost(subject)
-    _log.info("forgotten by the operator", extra=fields(device=subject, detail=card.identity.summary))
+    _log.info("forgotten by the operator", extra=fields(device=subject, detail=card.shown_identity.summary))
     if card.missing_since is None:
         return f"forgot what {subject} did before: {', '.join(sorted(standing))}"
-    return f"forgot {subject} ({card.identity.summary})"
+    return f"forgot {subject} ({card.shown_identity.summary})"
 
 
 def history(engine: Engine, typed: str) -> list[HistoryEntry]:
@@ -187,7 +187,7 @@ def carry_out(engine: Engine, request: Request, is_open: IsOpen | None = None) -
     if request.command == "uncordon":
         return uncordon(engine, request.id)
     if request.command == "clear":
-        return clear(engine, request.id, is_open)
+        return clear(engine, request.id)
     if request.command == "release":
         return release(engine, request.id, is_open)
     if request.command == "forget":

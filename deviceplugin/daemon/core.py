@@ -11,7 +11,6 @@ from deviceplugin import logs
 from deviceplugin.allocation.allocator import Allocator
 from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.cards.observations import Configured, Labelled, Observation, Polled
-from deviceplugin.config.cautions import cautions
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
@@ -101,7 +100,7 @@ class Daemon:
 
             soon = asyncio.get_running_loop().call_soon_threadsafe
             self._cluster = ClusterReporter(
-                settings.node_name, tasks, state, lambda labels: soon(self._observe, Labelled(labels))
+                settings, tasks, state, lambda labels: soon(self._observe, Labelled(labels))
             )
             self._subscribers.append(self._cluster.changed)
         self._coverage_log = CoverageLog()
@@ -187,9 +186,6 @@ class Daemon:
     def _take_config(self) -> None:
         self._config.refresh()
         config, before = self._config.config, self.engine.config
-        if config is not before or not self.has_listed:
-            for caution in cautions(config):
-                _log.warning("%s", caution, extra=logs.fields(source="config"))
         if self._cluster:
             self._cluster.configured(config, self._config.problem)
         if config is not before:

@@ -58,7 +58,7 @@ async def _serve(settings: Settings, config: ConfigSource, products: dict[str, s
     if settings.http_address:
         from deviceplugin.daemon.web import Web
 
-        web = Web(settings.http_address, lock, tasks)
+        web = Web(settings.http_address, settings.read_key, lock, tasks)
 
     async def work() -> None:
         nonlocal daemon

@@ -61,7 +61,7 @@ class NvmlService:
         self._polling = _Job("nvml", self.poller.run, tasks)
         self._listening = _Job("nvml-events", self._listener.run, tasks)
         self._log_readable = False
-        self.quiet = Quiet(settings.driver_root)
+        self.quiet = Quiet(settings.paths, settings.driver_root)
         self._why_wait: str | None = None
         self._kept_away: str | None = None
 

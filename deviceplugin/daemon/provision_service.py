@@ -14,7 +14,6 @@ from deviceplugin.cards.observations import Provisioned
 from deviceplugin.config.settings import Settings
 from deviceplugin.daemon.executor import Executor
 from deviceplugin.daemon.wakeup import Wakeup
-from deviceplugin.host.nvml.operator import still_setting_up
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.host.writer import programs
 from deviceplugin.host.writer.steps import Surveyed
@@ -189,7 +188,7 @@ class ProvisionService:
         """Returns what it must wait for."""
         work = self._node.state.boot.work.get(card)
         needs_driver = self._judge.facts(card).on_nvidia or (work and work.goal.use != PASSTHROUGH)
-        if needs_driver and still_setting_up(self._settings.driver_root):
+        if needs_driver and self._hooks.quiet.operator.at_work():
             return "the GPU Operator to finish setting up the driver"
         if not self._executor.free or self._at_work:
             return _ITS_TURN if self._executor.in_turn else _STUCK

@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Callable, Set
 
+from deviceplugin.cards.incident_queue import IncidentQueue
 from deviceplugin.cards.observations import Reported, Scanned
 from deviceplugin.config.settings import Settings
-from deviceplugin.daemon.incident_queue import IncidentQueue
 from deviceplugin.daemon.wakeup import Due, Wakeup
 from deviceplugin.host.file_events import FileEvents
 from deviceplugin.host.kmsg import KernelLog
@@ -41,8 +41,8 @@ class WatchService:
         self._on_news = on_news
         self._on_rebind = on_rebind
         self.wakeup = wakeup = Wakeup()
-        self.incidents = IncidentQueue(engine, wakeup.reconsider)
-        self.kernel_log = KernelLog(settings.paths.kmsg, self.incidents.from_log)
+        self.incidents = IncidentQueue(engine.node, wakeup.reconsider)
+        self.kernel_log = KernelLog(settings.paths, self.incidents.from_log)
         self.file_events = events = FileEvents()
         self._scanner = Scanner(settings.paths, on_news=on_news)
         self._uevents = Uevents(self._on_uevent)
@@ -82,12 +82,11 @@ class WatchService:
 
     async def _begin_round(self, due: Due) -> None:
         named, started = due.named | self.incidents.take_subjects(), time.monotonic()
-        cdevs = self._node.config.vfio_nodes == "cdev"
         if self.last_round is None:
-            await self._scanner.scan(True, named, cdevs)  # the first list must be whole
+            await self._scanner.scan(True, named)  # the first list must be whole
             reads: Set[asyncio.Future[None]] = set()
         elif due.scan or named:
-            reads = self._scanner.start(due.full, named, cdevs, anywhere=due.anywhere)
+            reads = self._scanner.start(due.full, named, anywhere=due.anywhere)
         else:
             return
         if due.full and not self._scanner.problem:
@@ -113,6 +112,8 @@ class WatchService:
         if event is None:
             self.wakeup.scan_everything()
             return
+        if event.error_event:  # the error's severity is only in the log, which may be polled
+            self.kernel_log.drain()
         self.incidents.from_uevent(event)
         if event.action in ("bind", "unbind"):
             self._on_rebind(event.device)

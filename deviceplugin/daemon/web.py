@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 import msgspec
 
+from deviceplugin import read_key
 from deviceplugin.daemon.core import Daemon
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.model import Inventory
@@ -19,13 +20,16 @@ from deviceplugin.tasks import Supervisor
 
 _STUCK_AFTER = 30.0  # beyond the interval
 _BIND_RETRY = 1.0
+_NEEDS_THE_KEY = (
+    f"add ?{read_key.PARAMETER}= with this pod's annotation {read_key.ANNOTATION}, or upgrade kubectl gpus\n"
+)
 
 
 class Web:
     """It serves from before the daemon has its lock, so that a waiting instance passes its liveness probe."""
 
-    def __init__(self, address: tuple[str, int], lock: NodeLock, supervisor: Supervisor | None = None) -> None:
-        self._tasks = supervisor or Supervisor()
+    def __init__(self, address: tuple[str, int], key: str, lock: NodeLock, tasks: Supervisor) -> None:
+        self._tasks = tasks
         self.metrics = Metrics()
         self.daemon: Daemon | None = None
         self._lock = lock
@@ -33,7 +37,7 @@ class Web:
         self._rested_at = 0.0
         probes = {"/healthz": self._live, "/readyz": self._ready}
         reports = {"/metrics": self._scrape, "/status": self._status, "/rules": self._rules}
-        self._server = HttpServer(address, probes | reports)
+        self._server = HttpServer(address, probes | reports, key)
 
     async def listen(self) -> None:
         log = CoverageLog()
@@ -44,7 +48,7 @@ class Web:
                 return
             await asyncio.sleep(_BIND_RETRY)
 
-    async def _live(self) -> Response:
+    async def _live(self, trusted: bool) -> Response:
         """Fails only where a restart helps."""
         if self._lock.directory_is_deleted():
             return verdict("the plugin directory's mount is of a deleted directory")
@@ -54,7 +58,7 @@ class Web:
                 return verdict(f"no check has finished for {silent:.0f} s")
         return verdict(self._tasks.hopeless())
 
-    async def _ready(self) -> Response:
+    async def _ready(self, trusted: bool) -> Response:
         if not (self.daemon and self.daemon.has_listed):
             return self._not_yet()
         problems = self.daemon.registrations().items()
@@ -63,28 +67,30 @@ class Web:
     def _not_yet(self) -> Response:
         return verdict(f"waiting for {self._lock.waiting_for or 'the first scan'}")
 
-    async def _status(self) -> Response:
-        return await self._as_json(Daemon.status)
+    async def _status(self, trusted: bool) -> Response:
+        return await self._as_json(trusted, Daemon.status)
 
-    async def _rules(self) -> Response:
-        return await self._as_json(lambda daemon: list(rules_of(daemon.engine.config)))
+    async def _rules(self, trusted: bool) -> Response:
+        return await self._as_json(trusted, lambda daemon: list(rules_of(daemon.engine.config)))
 
-    async def _as_json(self, describe: Callable[[Daemon], object]) -> Response:
+    async def _as_json(self, trusted: bool, describe: Callable[[Daemon], object]) -> Response:
+        if not trusted:
+            return Response(HTTPStatus.FORBIDDEN, _NEEDS_THE_KEY.encode())
         if not (self.daemon and self.daemon.has_listed):
             return self._not_yet()
         async with self._describing:
-            # Anyone can ask, and the answer is made on the loop, so askers get at most a fifth of its time.
+            # The answer is made on the loop, so askers get at most a fifth of its time.
             await asyncio.sleep(self._rested_at - time.monotonic())
             started = time.monotonic()
             body = msgspec.json.encode(describe(self.daemon))
             self._rested_at = started + 5 * (time.monotonic() - started)
         return Response(HTTPStatus.OK, body, "application/json")
 
-    async def _scrape(self) -> Response:
+    async def _scrape(self, trusted: bool) -> Response:
         async with self._rendering:
             view = View(Inventory(), {}, [], {})
             if daemon := self.daemon:
                 engine, problems = daemon.engine, daemon.registrations()
                 xids = +engine.triage.xid_counts
                 view = View(engine.inventory, problems, daemon.sources(), xids, engine.cards, tally(engine))
-            return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view)), CONTENT_TYPE)
+            return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), CONTENT_TYPE)

@@ -6,12 +6,14 @@ Where that cannot be promised, there are only words.
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple
 
 from deviceplugin import reasons
 from deviceplugin.addresses import is_address
 from deviceplugin.cards.record import CardUse
-from deviceplugin.doctor.platform import Family, Host, read_text
+from deviceplugin.doctor.boot_advice import enable_iommu
+from deviceplugin.doctor.no_vgpu import why_no_vgpu
+from deviceplugin.doctor.platform import read_text
+from deviceplugin.doctor.result import Advice
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.host import sysfs
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
@@ -21,11 +23,10 @@ from deviceplugin.report.status import DeviceStatus, FindingStatus
 from deviceplugin.text import some
 
 _PCI = "/sys/bus/pci/devices"
-_AT_NEXT_BOOT = "Then drain the node and reboot it."
 _VGPU_MANAGER = "journalctl -t nvidia-vgpu-mgr -n 50"  # by tag, since the GPU Operator makes no unit for it
 # These only look, or load a module.
 _HARMLESS = {
-    reasons.NO_GPU: "lspci -nn -d 10de:",
+    reasons.NO_GPU: f"grep -l 0x10de {_PCI}/*/vendor",
     reasons.NO_VFIO: "modprobe vfio-pci",
     reasons.NO_DEVICE_NODE: "modprobe vfio-pci && ls -lR /dev/vfio",
     reasons.NO_IOMMU_BACKEND: "modprobe vfio_iommu_type1",
@@ -40,16 +41,14 @@ _HARMLESS = {
     reasons.INIT_FAILED: "dmesg | grep NVRM",
 }
 _SETS_UP = (Action.BIND, Action.ENABLE_VFS, Action.CREATE_VGPU)
+# These take any card that they find, and do no work on it for anyone but the console.
+_OF_CONSOLES = ("nouveau", "nova_core", "NovaCore", "nvidiafb")
+_ONLY_OCCUPY = (*_OF_CONSOLES, "pci-stub", "pci-pf-stub")
+_ON_NVIDIA = (
+    "It may be at work on nvidia. If containers use it, exclude it. If nothing does, bind it to vfio-pci or install "
+    "NVIDIA's vGPU host driver."
+)
 _CLASSES = {"01": "a disk", "02": "a NIC", "03": "another GPU"}
-
-
-class Advice(NamedTuple):
-    """A command, words, or both. The fields are those of a Result."""
-
-    fix: str = ""
-    advice: str = ""
-    where: Literal["node", "pod", "cluster"] = "node"
-    then: str = ""
 
 
 def advise(found: FindingStatus, case: Situation) -> Advice:
@@ -68,27 +67,13 @@ def advise(found: FindingStatus, case: Situation) -> Advice:
     return advice._replace(advice=advice.advice or found.remedy)
 
 
-def bind_to_vfio(address: str) -> str:
-    return f"driverctl set-override {shlex.quote(address)} vfio-pci"
-
-
-def add_parameters(host: Host, parameters: str) -> Advice:
-    """To the kernel command line. Never with the reboot, which would stop every VM."""
-    if host.family is Family.RED_HAT:
-        return Advice(f"grubby --update-kernel=ALL --args={shlex.quote(parameters)}", _AT_NEXT_BOOT)
-    place = {
-        Family.DEBIAN: "GRUB_CMDLINE_LINUX in /etc/default/grub, and run update-grub",
-        Family.IMMUTABLE: "the kernel arguments in the node's machine configuration",
-    }.get(host.family, "the kernel command line")
-    return Advice(advice=f"Add {parameters} to {place}. {_AT_NEXT_BOOT}")
-
-
-def enable_iommu(host: Host) -> Advice:
-    firmware = "Enable VT-d, AMD-Vi or the SMMU in the firmware"
-    if not host.intel:  # the others need no parameter
-        return Advice(advice=f"{firmware}, and remove any parameter that turns it off. {_AT_NEXT_BOOT}")
-    advice = add_parameters(host, "intel_iommu=on iommu=pt")
-    return advice._replace(advice=f"{firmware} too. {advice.advice}")
+def _binding(case: Situation, address: str) -> str:
+    if case.host.can_run("driverctl"):
+        return f"driverctl set-override {shlex.quote(address)} vfio-pci"
+    # After a rescan the function may be on any driver, or on none.
+    unbind = f"find {_PCI}/{address}/ -maxdepth 1 -name driver -exec sh -c 'echo {address} > $0/unbind' {{}} +"
+    override = f"echo vfio-pci > {_PCI}/{address}/driver_override"
+    return _chain(["modprobe vfio-pci", override, unbind, f"echo {address} > /sys/bus/pci/drivers_probe"])
 
 
 def _chain(commands: Iterable[str]) -> str:
@@ -96,9 +81,12 @@ def _chain(commands: Iterable[str]) -> str:
 
 
 def _to_vfio(case: Situation, addresses: Iterable[str]) -> Advice:
-    if case.host.family is Family.IMMUTABLE:
+    if case.host.is_immutable:
         return Advice(advice=f"Bind {some(addresses)} to vfio-pci in the node's machine configuration.")
-    return Advice(_chain(map(bind_to_vfio, addresses)), "driverctl also binds it after a reboot or a rescan.")
+    words = "This lasts until a reboot or a rescan. Provisioning, or vfio-pci.ids= at boot, binds it for good."
+    if case.host.can_run("driverctl"):
+        words = "driverctl, from the package of that name, also binds it after a reboot or a rescan."
+    return Advice(_chain(_binding(case, address) for address in addresses), words)
 
 
 def _strangers(case: Situation) -> str | None:
@@ -139,10 +127,13 @@ def _bind(found: FindingStatus, case: Situation) -> Advice:
         return Advice(advice="It has a fault that no driver can help. See to that first.")
     if served == CardUse.VGPU:
         return _back_to_nvidia(case)
-    if gpu.driver not in (None, "nouveau") and not sysfs.is_vfio_driver(gpu.driver):
-        return Advice(advice=f"It may be at work on {gpu.driver}. {reasons.REASONS[reasons.HOST_DRIVER].remedy}")
+    if gpu.driver == NVIDIA_DRIVER:
+        return why_no_vgpu(case) or Advice(advice=_ON_NVIDIA)
+    has_vfs = len(case.own) > len(case.physical)
+    if gpu.driver and not sysfs.is_vfio_driver(gpu.driver) and (gpu.driver not in _ONLY_OCCUPY or has_vfs):
+        return Advice(advice=f"It may be at work on {gpu.driver}. If so, exclude it. If not, bind it to vfio-pci.")
     paths = case.survey.settings.paths
-    if gpu.driver == "nouveau" and read_text(paths.pci_devices / case.address / "boot_vga") == "1":
+    if gpu.driver in _OF_CONSOLES and read_text(paths.pci_devices / case.address / "boot_vga") == "1":
         return Advice(advice="It drives the node's console. Exclude it, or boot from another display first.")
     if served is None and gpu.driver is None and sysfs.name_set(paths.pci_drivers / NVIDIA_DRIVER):
         return Advice(advice="For vGPUs or containers, bind it to nvidia. To pass it through, bind it to vfio-pci.")
@@ -211,9 +202,9 @@ def _rescan_below(case: Situation) -> str | None:
 
 
 def _set_up_again(case: Situation) -> Iterator[str]:
-    if case.card.served == CardUse.PASSTHROUGH and case.host.family is not Family.IMMUTABLE:
+    if case.card.served == CardUse.PASSTHROUGH and not case.host.is_immutable:
         passed = (one.id for one in case.devices if one.kind is Kind.PASSTHROUGH)
-        yield from map(bind_to_vfio, sorted({case.address, *passed}))
+        yield from (_binding(case, address) for address in sorted({case.address, *passed}))
     yield from (_create(one) for one in _lost_vgpus(case) if one.parent == case.address)
 
 
@@ -222,13 +213,15 @@ def _replug(found: FindingStatus, case: Situation) -> Advice:
         return Advice(advice=f"Stop {user} first: a removal waits for it. {found.remedy}")
     rescan = _rescan_below(case)
     all_passed = case.own and all(sysfs.is_vfio_driver(one.driver) and not one.physfn for one in case.own)
-    if not (rescan and all_passed) or case.host.family is Family.IMMUTABLE or found.severity is not Severity.UNHEALTHY:
+    if not (rescan and all_passed) or case.host.is_immutable or found.severity is not Severity.UNHEALTHY:
         return Advice(advice=f"{found.remedy} Its set-up must then be done again.")
     removals = (f"echo 1 > {_PCI}/{one.address}/remove" for one in reversed(case.own))
-    return Advice(_chain([*removals, rescan, *map(bind_to_vfio, (one.address for one in case.own))]))
+    return Advice(_chain([*removals, rescan, *(_binding(case, one.address) for one in case.own)]))
 
 
 def _reset(found: FindingStatus, case: Situation) -> Advice:
+    if case.gpu and (case.gpu.is_silent or case.gpu.driver is None):
+        return Advice(advice="nvidia-smi cannot reach it. Drain and power-cycle the node; check power and riser.")
     if user := case.in_use():
         return Advice(advice=f"Stop {user}, then reset the GPU with nvidia-smi. Run doctor again for the command.")
     if any(one.healthy for one in case.devices) or (found.severity is not Severity.UNHEALTHY and not case.devices):
@@ -242,6 +235,8 @@ def _cordon_first(case: Situation, work: str) -> Advice:
 
 
 def _enable_vfs(found: FindingStatus, case: Situation) -> Advice:
+    if cause := why_no_vgpu(case):
+        return cause
     if case.host.operator:
         return Advice(advice="The GPU Operator's vGPU manager enables VFs when it starts. Read that pod's log.")
     # It comes only with the vGPU host driver, and refuses a GPU that anything has open.
@@ -264,12 +259,15 @@ def _create_vgpu(found: FindingStatus, case: Situation) -> Advice:
             types = dict.fromkeys(names, "") | {
                 mdev.id: mdev.name for mdev in case.survey.status.mdev_types if mdev.id in names
             }
-            command = f"uuidgen > {shlex.quote(f'{_PCI}/{host.address}/{supported.name}/{names[0]}/create')}"
+            create = shlex.quote(f"{_PCI}/{host.address}/{supported.name}/{names[0]}/create")
+            command = f"cat /proc/sys/kernel/random/uuid > {create}"
         else:
             continue
         choice = some((f"{type_id} ({name})" if name else type_id for type_id, name in types.items()), limit=40)
         return Advice(command, f"This creates one vGPU of the first of its types, which are: {choice}.")
-    return Advice(advice="It lists no type that can be created. With MIG on, create GPU instances first.")
+    return why_no_vgpu(case) or Advice(
+        advice="It lists no type that can be created. With MIG on, create GPU instances."
+    )
 
 
 def _mig_off(found: FindingStatus, case: Situation) -> Advice:
@@ -289,6 +287,8 @@ _BY_REASON: dict[str, _Rule] = {
     reasons.PCI_DOMAIN: _in_pod("deviceplugin cordon {id} --reason 'PCI domain is too long'"),
     reasons.CARD_IDLE: lambda *_: Advice(),  # the finding that says why it is idle has the command
     reasons.NVSWITCH_DOWN: lambda *_: Advice(),
+    reasons.DRA_UNUSABLE: lambda *_: Advice(),
+    reasons.REMAP_FAILED: lambda *_: Advice(),
 }
 _BY_ACTION: dict[str, _Rule] = {
     Action.BIND: _bind,

@@ -20,10 +20,11 @@ from deviceplugin.doctor.survey import Survey, survey
 from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes
 from deviceplugin.host.guard import Guard
-from deviceplugin.host.kmsg import KernelLog, Record
+from deviceplugin.host.kmsg import KernelLog
 from deviceplugin.host.pci_ids import PciIdsError
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.snapshot import Function, Snapshot, Trouble
+from deviceplugin.host.syslog import Record
 from deviceplugin.state.store import peek
 from deviceplugin.text import cause, printable
 
@@ -122,7 +123,7 @@ async def _sysfs_facts(settings: Settings, snapshot: Snapshot) -> Mapping[str, o
 async def _kernel_lines(settings: Settings, snapshot: Snapshot, known: Iterable[str]) -> _Lines:
     """Those of NVIDIA's drivers, and those that begin with a card's address or its port's."""
     records: list[Record] = []
-    log = KernelLog(settings.paths.kmsg, lambda batch, _: records.extend(batch))
+    log = KernelLog(settings.paths, lambda batch, _: records.extend(batch))
     log.maintain()
     if not log.readable:
         raise OSError(0, log.coverage.detail)

@@ -7,31 +7,30 @@ from pathlib import Path
 
 from deviceplugin import addresses, files, reasons
 from deviceplugin.cards.record import CardUse
-from deviceplugin.doctor.advice import add_parameters, advise, enable_iommu
-from deviceplugin.doctor.cdi import check_cdi
+from deviceplugin.doctor.advice import advise
+from deviceplugin.doctor.boot_advice import add_parameters, enable_iommu
+from deviceplugin.doctor.dra import check_cdi, check_driver
+from deviceplugin.doctor.paths import check_paths
 from deviceplugin.doctor.platform import describe_host, kernel_parameters, read_text
 from deviceplugin.doctor.result import Result, problem, unknown
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
 from deviceplugin.host.nvml.messages import LEFT_ALONE, MISMATCH, NO_PERMISSION
+from deviceplugin.host.processes import VGPU_MANAGER, Processes, sees_the_node
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.kubelet import checkpoint, sockets
 from deviceplugin.kubelet.contract import KUBELET_SOCKET, OTHER_PLUGIN
-from deviceplugin.model import Coverage, Kind
+from deviceplugin.model import OVER_DRA, Kind
 from deviceplugin.reasons import Action
 from deviceplugin.report.status import FindingStatus
 from deviceplugin.text import cause, some
 
-_VGPU_MANAGER = "nvidia-vgpu-mgr"
+_OWN_CHECKS = (reasons.PCI_DOMAIN, reasons.NO_VGPU_MANAGER)
 _HYPERVISOR_HINT = (
     "This node is itself a VM. Its hypervisor must map the GPU's large BARs (on VMware, set "
     "pciPassthru.use64bitMMIO and 64bitMMIOSizeGB) and may need to hide itself from the driver."
 )
-
-
-def _source(survey: Survey, name: str) -> Coverage:
-    return next((source for source in survey.status.sources if source.source == name), Coverage(name, "off"))
 
 
 def _iommu(survey: Survey) -> Iterator[Result]:
@@ -64,7 +63,7 @@ def _advised(survey: Survey, findings: Iterable[FindingStatus]) -> Iterator[Resu
 
 
 def _devices(survey: Survey) -> Iterator[Result]:
-    return _advised(survey, (found for found in _problems(survey) if found.reason != reasons.PCI_DOMAIN))
+    return _advised(survey, (found for found in _problems(survey) if found.reason not in _OWN_CHECKS))
 
 
 def _domains(survey: Survey) -> Iterator[Result]:
@@ -112,24 +111,23 @@ def _vgpu_manager(survey: Survey) -> Iterator[Result]:
         yield Result("vgpu-manager", "ok", "not needed: no GPU here can host vGPUs")
         return
     proc = survey.settings.paths.proc
-    running = {read_text(proc / pid / "comm") for pid in sysfs.names(proc) if pid.isdigit()}
-    if _VGPU_MANAGER in running:
+    if VGPU_MANAGER in Processes(proc).commands().values():
         return
-    if "kthreadd" in running:  # only the host's PID namespace has it
-        evidence = f"no {_VGPU_MANAGER} process is running"
+    if sees_the_node(proc):
+        evidence = f"no {VGPU_MANAGER} process is running"
         if describe_host(survey.settings).operator:  # it runs in a pod, where systemd does not know it
             yield Result(
                 "vgpu-manager", "problem", evidence, "kubectl get pods -A -o wide | grep vgpu-manager", where="cluster"
             )
         else:
-            yield problem("vgpu-manager", evidence, f"systemctl start {_VGPU_MANAGER}")
+            yield problem("vgpu-manager", evidence, f"systemctl start {VGPU_MANAGER}")
     else:
-        yield unknown("vgpu-manager", "the node's processes are not visible from here", f"pgrep {_VGPU_MANAGER}")
+        yield unknown("vgpu-manager", "the node's processes are not visible from here", f"pgrep {VGPU_MANAGER}")
 
 
 def _nvml(survey: Survey) -> Iterator[Result]:
     gpus = [gpu.address for gpu in _managed(survey) if gpu.is_gpu and gpu.driver == NVIDIA_DRIVER]
-    nvml = _source(survey, "nvml")
+    nvml = survey.source("nvml")
     if not gpus:
         yield Result("nvml", "ok", "not needed: no GPU that the plugin manages is on NVIDIA's driver")
         return
@@ -147,9 +145,14 @@ def _nvml(survey: Survey) -> Iterator[Result]:
     if nvml.state == "reduced" and not denied:
         look = "cat /proc/driver/nvidia/version  # if the library is newer, drain the node and reboot it"
         fix = look if nvml.code == MISMATCH else "ldconfig -p | grep libnvidia-ml"
-        yield problem("nvml", nvml.detail, fix, "In a pod, mount the driver's root and pass --driver-root.")
+        yield problem("nvml", nvml.detail, fix, "In a pod, check the chart's driverRoot, or --driver-root.")
     evidence = f"handles, memory and MIG of {some(gpus)} are unchecked: {nvml.detail}"
     yield unknown("nvml-checks", evidence, "nvidia-smi -q")
+
+
+def _kernel_log(survey: Survey) -> Iterator[Result]:
+    if (log := survey.source("kernel-log")).state == "reduced":
+        yield Result("kernel-log", "unknown", log.detail, advice="Run it as root, or in a pod that has CAP_SYSLOG.")
 
 
 def _names(survey: Survey) -> Iterator[Result]:
@@ -158,7 +161,7 @@ def _names(survey: Survey) -> Iterator[Result]:
         if resource.name == device.default_name and resource.name.endswith(f"/{device.pci_id}"):
             evidence = f"pci.ids has no name for 10de:{device.pci_id}, so the resource is {resource.name}"
             advice = "A newer pci.ids would rename it. To fix the name for good, give it a pool in the configuration."
-            yield problem("hex-name", evidence, "update-pciids", f"In a pod, pci.ids is the image's. {advice}")
+            yield problem("hex-name", evidence, "", f"In a pod, pci.ids is the image's. {advice}")
 
 
 def _name_warnings(survey: Survey) -> Iterator[Result]:
@@ -167,18 +170,26 @@ def _name_warnings(survey: Survey) -> Iterator[Result]:
 
 def _kubelet(survey: Survey) -> Iterator[Result]:
     socket = survey.settings.plugin_dir / KUBELET_SOCKET
-    if socket.parent.is_dir() and not os.access(socket.parent, os.R_OK | os.X_OK):
-        yield unknown("kubelet", f"no permission on {socket.parent}", "sudo deviceplugin doctor")
-    elif not files.accepts_connections(socket):
-        advice = "If the kubelet has another root directory, pass --plugin-dir."
-        yield problem("kubelet", f"nothing listens on {socket}", "systemctl restart kubelet", advice)
+    try:
+        listens = files.accepts_connections(socket)
+    except PermissionError:
+        if os.geteuid():
+            yield unknown("kubelet", f"no permission on {socket}", "sudo deviceplugin doctor")
+        else:
+            advice = "Under SELinux, set the chart's seLinuxType to spc_t."
+            yield problem("kubelet", f"even root has no permission on {socket}", "", advice)
+        return
+    if not listens:
+        # Each distribution has its own name for the kubelet's service.
+        advice = (
+            "Check that the kubelet runs. If its socket is elsewhere, set the chart's devicePluginDir, or --plugin-dir."
+        )
+        yield problem("kubelet", f"nothing listens on {socket}", "ss -xlp | grep kubelet.sock", advice)
     elif survey.from_daemon:
         for resource in survey.status.resources:
-            if resource.problem and resource.problem_code != OTHER_PLUGIN:
+            if resource.problem and resource.problem_code != OTHER_PLUGIN and not resource.name.startswith(OVER_DRA):
                 yield problem(
-                    "kubelet",
-                    f"{resource.name}: {resource.problem}",
-                    "journalctl -u kubelet | grep -i plugin",
+                    "kubelet", f"{resource.name}: {resource.problem}", "journalctl -b | grep -i device.plugin"
                 )
 
 
@@ -219,14 +230,10 @@ def _conflict(evidence: str, plugin_dir: Path) -> Result:
 def _daemon(survey: Survey) -> Iterator[Result]:
     fixes = {"config": "deviceplugin config check", "state": f"df {shlex.quote(str(survey.settings.state_dir))}"}
     for name, fix in fixes.items():
-        if (source := _source(survey, name)).state == "reduced":
+        if (source := survey.source(name)).state == "reduced":
             yield Result(name, "problem", source.detail, fix, where="pod")
-    if (sysfs_source := _source(survey, "sysfs")).state == "reduced":
+    if (sysfs_source := survey.source("sysfs")).state == "reduced":
         yield unknown("sysfs", sysfs_source.detail)
-    if (slices := _source(survey, "dra-slices")).state == "reduced":
-        yield Result(slices.source, "problem", slices.detail, advice="Deploy with the chart, or manifests/dra.")
-    for caution in survey.status.config_warnings:
-        yield Result("config", "problem", caution, fixes["config"], where="pod")
 
 
 _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
@@ -241,7 +248,10 @@ _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
     "names": _name_warnings,
     "pci-domain": _domains,
     "kubelet": _kubelet,
+    "paths": check_paths,
+    "kernel-log": _kernel_log,
     "cdi": check_cdi,
+    "dra": check_driver,
     "other-plugin": _other_plugins,
     "config-and-state": _daemon,
 }
@@ -255,4 +265,5 @@ def _run(name: str, survey: Survey) -> Iterator[Result]:
 
 
 def examine(survey: Survey) -> list[Result]:
-    return [result for name in _CHECKS for result in list(_run(name, survey)) or [Result(name, "ok")]]
+    host = describe_host(survey.settings)
+    return [host.fitted(result) for name in _CHECKS for result in list(_run(name, survey)) or [Result(name, "ok")]]

@@ -1,15 +1,25 @@
 """What the node runs, as far as advice depends on it. /proc shows that even from inside a pod."""
 
+import os
 import re
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from deviceplugin import files
 from deviceplugin.config.settings import Settings
+from deviceplugin.doctor.result import Result
+from deviceplugin.host import processes
 from deviceplugin.host.nvml import operator
+from deviceplugin.host.nvml.library import OPERATOR_DRIVER_ROOT
 
 _OUR_PARAMETERS = re.compile(r"\S*iommu\S*|intremap=\S*|pci=\S*|pcie_\S*|vfio\S*|pci-stub\S*|initcall_blacklist=\S*")
+
+
+_PATH = ("usr/local/sbin", "usr/local/bin", "usr/sbin", "usr/bin", "sbin", "bin", "opt/bin")
+_OF_NVIDIA = re.compile(r"^(nvidia-smi|nvidia-modprobe)")
 
 
 class Family(Enum):
@@ -18,6 +28,7 @@ class Family(Enum):
     RED_HAT = auto()
     DEBIAN = auto()
     IMMUTABLE = auto()  # configured from outside, and without driverctl
+    NO_SHELL = auto()  # the same, and nobody can log in to it
     OTHER = auto()
 
 
@@ -28,6 +39,34 @@ class Host(NamedTuple):
     intel: bool
     in_vm: bool
     operator: bool
+    root: Path | None  # its own files, if they can be seen
+
+    @property
+    def is_immutable(self) -> bool:
+        return self.family in (Family.IMMUTABLE, Family.NO_SHELL)
+
+    def can_run(self, program: str) -> bool:
+        """Where its files cannot be seen, whether its distribution has the program."""
+        if self.family is Family.NO_SHELL:
+            return False
+        if self.root and program != "echo":
+            places = [program[1:]] if program.startswith("/") else [f"{place}/{program}" for place in _PATH]
+            return any(os.path.lexists(self.root / place) for place in places)
+        return program != "driverctl" or self.family in (Family.RED_HAT, Family.DEBIAN)
+
+    def fitted(self, result: Result) -> Result:
+        """Without a command that this node cannot run."""
+        if result.where != "node" or not result.fix:
+            return result
+        # The Operator keeps NVIDIA's programs in its driver's root.
+        fix = _OF_NVIDIA.sub(rf"chroot /{OPERATOR_DRIVER_ROOT} \1", result.fix) if self.operator else result.fix
+        programs = (command.split()[0] for command in re.split(r" && | \| |; ", fix))
+        if (lacking := next((program for program in programs if not self.can_run(program)), None)) is None:
+            return replace(result, fix=fix)
+        lacks = "shell" if self.family is Family.NO_SHELL else lacking
+        return replace(
+            result, fix="", then="", advice=f"{result.advice} No command is given: the node has no {lacks}.".strip()
+        )
 
 
 def read_text(path: Path) -> str | None:
@@ -45,7 +84,9 @@ def kernel_parameters(settings: Settings) -> str:
 
 def describe_host(settings: Settings) -> Host:
     version, cmdline, cpu = (read_text(settings.paths.proc / name) or "" for name in ("version", "cmdline", "cpuinfo"))
-    if re.search(r"(^| )(ostree=|talos\.|flatcar\.)", cmdline) or re.search("-(talos|flatcar)", version):
+    if re.search(r"(^| )(talos|bottlerocket)\.", cmdline) or re.search("-talos|bottlerocket", version):
+        family = Family.NO_SHELL
+    elif re.search(r"(^| )(ostree=|flatcar\.|cos-img/)", cmdline) or "-flatcar" in version:
         family = Family.IMMUTABLE
     elif re.search(r"\.(el|fc)[0-9]", version):
         family = Family.RED_HAT
@@ -53,4 +94,6 @@ def describe_host(settings: Settings) -> Host:
         family = Family.DEBIAN if re.search("Debian|Ubuntu", version) else Family.OTHER
     validations = operator.validations(settings.driver_root)
     in_pod = validations is not None and not files.exists(validations / "host-vgpu-manager-ready")
-    return Host(family, "GenuineIntel" in cpu, "hypervisor" in cpu.split(), in_pod)
+    root = settings.paths.proc / "1/root"
+    is_visible = processes.sees_the_node(settings.paths.proc) and os.path.lexists(root / "bin/sh")
+    return Host(family, "GenuineIntel" in cpu, "hypervisor" in cpu.split(), in_pod, root if is_visible else None)

@@ -1,6 +1,6 @@
 """The outcome of one of doctor's checks."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -24,3 +24,12 @@ def problem(check: str, evidence: str, fix: str, advice: str = "") -> Result:
 
 def unknown(check: str, evidence: str, fix: str = "") -> Result:
     return Result(check, "unknown", evidence, fix)
+
+
+class Advice(NamedTuple):
+    """A command, words, or both. The fields are those of a Result."""
+
+    fix: str = ""
+    advice: str = ""
+    where: Literal["node", "pod", "cluster"] = "node"
+    then: str = ""

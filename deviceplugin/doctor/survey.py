@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from deviceplugin.cards.incident_queue import IncidentQueue
 from deviceplugin.cards.observations import Provisioned
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.host import pci_ids
+from deviceplugin.host.kmsg import KernelLog
 from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.messages import LEFT_ALONE, Reading
-from deviceplugin.host.nvml.operator import still_setting_up
+from deviceplugin.host.nvml.operator import OperatorWatch
 from deviceplugin.host.nvml.poller import NvmlUse
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.host.scanner import Scanner
@@ -42,6 +44,9 @@ class Survey(NamedTuple):
     status: Status
     from_daemon: bool
 
+    def source(self, name: str) -> Coverage:
+        return next((source for source in self.status.sources if source.source == name), Coverage(name, "off"))
+
 
 def survey(settings: Settings, use_nvml: bool) -> Survey:
     """Raises OSError if the host's buses cannot be listed."""
@@ -62,11 +67,20 @@ async def look_once(settings: Settings, config: Config, scanner: Scanner) -> Eng
     claims.refresh()
     engine = Engine(state, settings.paths.boot_id(), products, claims, config, settings.node_name)
     for _ in range(_MAX_LOOKS):
-        engine.see(await scanner.scan(cdevs=config.vfio_nodes == "cdev"))
+        engine.see(await scanner.scan())
         if not engine.snapshot.in_doubt:
             break
         await asyncio.sleep(_LOOK_AGAIN)
     return engine
+
+
+def _read_kernel_log(engine: Engine, settings: Settings) -> Coverage:
+    incidents = IncidentQueue(engine.node, lambda: None)
+    log = KernelLog(settings.paths, incidents.from_log)
+    log.maintain()
+    incidents.take_subjects()
+    engine.advance(*incidents.take_ready(log.readable, lambda _: set(), {}))
+    return log.coverage
 
 
 async def surveyed_judge(settings: Settings, engine: Engine) -> Judge:
@@ -75,7 +89,9 @@ async def surveyed_judge(settings: Settings, engine: Engine) -> Judge:
     for card, target in judge.targets():
         if judge.needs_survey(card, target) and not judge.why_left_alone(card):
             order = order_for(settings, engine.node, card, (), only_read=True)
-            if still_setting_up(settings.driver_root) or any(one.active for one in engine.state.boot.work.values()):
+            if OperatorWatch(settings.paths, settings.driver_root).at_work() or any(
+                one.active for one in engine.state.boot.work.values()
+            ):
                 order = replace(order, library=None)  # any user of NVML makes sriov-manage fail
             outcome = await give(slot, order, engine.config.timings.nvml_deadline, lambda _: None)
             judge.take_survey(card, outcome.surveyed or Surveyed(nvml_problem=outcome.failure or ""))
@@ -85,11 +101,12 @@ async def surveyed_judge(settings: Settings, engine: Engine) -> Judge:
 async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
     source, scanner = ConfigSource(settings, peek(settings.state_dir).last_good_config), Scanner(settings.paths)
     engine = await look_once(settings, source.config, scanner)
+    log = _read_kernel_log(engine, settings)
     nvml = await _poll_nvml(engine, settings, source.config) if use_nvml else Coverage("nvml", "off")
     judge = await surveyed_judge(settings, engine)
     engine.advance(Provisioned({card: judge.standing(card, target) for card, target in judge.targets()}))
     engine.evaluate()
-    status = describe(engine, settings.node_name, {}, [scanner.coverage, source.coverage, nvml])
+    status = describe(engine, settings.node_name, {}, [scanner.coverage, source.coverage, log, nvml])
     return Survey(settings, engine.snapshot, status, False)
 
 
@@ -102,7 +119,7 @@ async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> Cove
     library = use.library()
     if library is None:
         return Coverage("nvml", "reduced", use.no_library())
-    if why := Quiet(settings.driver_root).why_wait(0):
+    if why := Quiet(settings.paths, settings.driver_root).why_wait(0):
         return Coverage("nvml", "reduced", why, LEFT_ALONE)
     slot = client.helper_slot(settings.state_dir, "poll")
     readings: list[Reading] = []

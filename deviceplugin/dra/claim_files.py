@@ -1,6 +1,8 @@
 """The files that carry a claim's devices into its containers: a CDI spec, and the metadata that KubeVirt reads."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +10,9 @@ from deviceplugin import files
 from deviceplugin.state.format import PreparedClaim, PreparedDevice
 
 _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
+# Newest first. A reader takes the first that it knows, and KubeVirt up to 1.9 knows only the last.
+_METADATA_VERSIONS = ("v1beta1", "v1alpha1")
+_LABEL, _FOR_CONTAINERS = "security.selinux", b"system_u:object_r:container_file_t:s0\0"
 
 
 class ClaimFiles:
@@ -26,7 +31,8 @@ class ClaimFiles:
         directory = self._cdi_dir / self._driver / uid
         directory.mkdir(parents=True, exist_ok=True)
         for request in {device.request for device in claim.devices}:
-            files.write_atomically(directory / f"{request}.json", self._metadata(uid, claim, request), 0o644)
+            files.write_atomically(path := directory / f"{request}.json", self._metadata(uid, claim, request), 0o644)
+            _let_containers_read(path, labelled_like=self._cdi_dir)
         devices = [
             {
                 "name": self.cdi_id(uid, device).partition("=")[2],
@@ -63,12 +69,22 @@ class ClaimFiles:
             for device in claim.devices
             if device.request == request
         ]
-        return json.dumps(
-            {
-                "apiVersion": "metadata.resource.k8s.io/v1alpha1",
-                "kind": "DeviceMetadata",
-                "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": uid, "generation": 1},
-                **({"podClaimName": claim.pod_claim_name} if claim.pod_claim_name else {}),
-                "requests": [{"name": request, "devices": devices}],
-            }
-        ).encode()
+        metadata = {
+            "kind": "DeviceMetadata",
+            "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": uid, "generation": 1},
+            **({"podClaimName": claim.pod_claim_name} if claim.pod_claim_name else {}),
+            "requests": [{"name": request, "devices": devices}],
+        }
+        versions = ({"apiVersion": f"metadata.resource.k8s.io/{version}"} for version in _METADATA_VERSIONS)
+        return "".join(f"{json.dumps(version | metadata)}\n" for version in versions).encode()
+
+
+def _let_containers_read(path: Path, labelled_like: Path) -> None:
+    """Under SELinux a container may not read what is made in /run, and no runtime relabels CDI's mounts."""
+    try:
+        os.getxattr(labelled_like, _LABEL)
+        os.setxattr(path, _LABEL, _FOR_CONTAINERS)
+    except OSError as error:
+        # Any other error means that SELinux is off, or has a policy with other types.
+        if error.errno == errno.EACCES:
+            raise

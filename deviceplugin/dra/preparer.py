@@ -28,6 +28,7 @@ _T = TypeVar("_T")
 
 _POD_CLAIM_NAME = "resource.kubernetes.io/pod-claim-name"
 _FILE_NAME = re.compile(r"[A-Za-z0-9][-A-Za-z0-9]{0,62}")  # a UID, or a request's name
+_MAX_PODS = 8  # of those that a claim is reserved for. A VFIO device serves one
 _SAVE_TAKES = 10.0
 
 
@@ -112,8 +113,11 @@ class Preparer:
         except OSError as error:
             raise Refused(f"the device cannot be checked: {trouble_from(error, None, 0).message}") from error
         pods = tuple((one["name"], one["uid"]) for one in status.get("reservedFor", ()) if one["resource"] == "pods")
-        template_name = metadata.get("annotations", {}).get(_POD_CLAIM_NAME)
-        claim = PreparedClaim(*name, template_name, pods, devices, self._engine.state.boot.id)
+        # A tenant can write anything there. It becomes a path, and is saved, so only what Kubernetes writes counts.
+        template_name = _FILE_NAME.fullmatch(metadata.get("annotations", {}).get(_POD_CLAIM_NAME, ""))
+        claim = PreparedClaim(
+            *name, template_name and template_name[0], pods[:_MAX_PODS], devices, self._engine.state.boot.id
+        )
         self._holders.add(uid, claim)
         self._parts.reconsider()
         _log.info("prepared", extra=fields(claim="/".join(name), devices=",".join(one.id for one in devices)))
@@ -139,9 +143,8 @@ class Preparer:
                 raise Refused(f"{device_name[:80]} is not on this node now, or is no longer served over DRA")
             for member in {one.device.id, *self._gate.finder.group_members(one.device)}:
                 if member in others:
-                    raise Refused(
-                        f"the claim {others[member]} holds {member}, which {one.device.id} is or shares a group with"
-                    )
+                    # This goes into the pod's events, so it does not name another tenant's claim.
+                    raise Refused(f"another claim holds {member}, which {one.device.id} is or shares a group with")
                 if member in self._engine.held:
                     raise Refused(f"a pod may hold {member} through the device plugin")
             if faults := [found for found in one.faults(held=False) if found.reason != reasons.CHANGING_SIDES]:

@@ -19,7 +19,7 @@ from deviceplugin.host import sysfs
 from deviceplugin.kubelet.api import dra_pb2, dra_pb2_grpc, drahealth_pb2, registration_pb2, registration_pb2_grpc
 from deviceplugin.kubelet.contract import Meter, Refused
 from deviceplugin.logs import fields
-from deviceplugin.text import cause, printable
+from deviceplugin.text import Coded, cause, printable
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +63,8 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
             try:
                 await self._serve()
             except (OSError, RuntimeError) as error:  # gRPC's, for a socket that it cannot bind
-                self.problem = f"cannot listen in {self._registry}: {cause(error).partition(' to address')[0]}"
+                why = cause(error).partition(" to address")[0]
+                self.problem = Coded("no-registry", f"cannot listen in {self._registry}: {why}")
                 await asyncio.sleep(_LOOK_EVERY)
 
     async def _serve(self) -> None:

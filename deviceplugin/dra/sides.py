@@ -1,7 +1,7 @@
 """Which cards are served over DRA. The two ledgers know nothing of each other, so only a free card moves."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from deviceplugin.cards.node import Node
 from deviceplugin.discovery.devices import as_passthrough
@@ -24,13 +24,17 @@ class Sides:
         self._free_since: dict[tuple[str, ...], float] = {}
         self.due_in: float | None = None
 
-    def move(self) -> Mapping[str, str]:
-        """Moves what is free. Returns the cards that must wait, each with where it is going."""
+    def move(self, in_slices: Set[str] | None) -> Mapping[str, str]:
+        """Moves what is free. Returns the cards that must wait, each with where it is going.
+
+        `in_slices` are the cards that the scheduler can still give out, or None if that is not known.
+        """
         state, waiting, now = self._node.state, dict[str, str](), time.monotonic()
         free_since, self._free_since, self.due_in = self._free_since, {}, None
         for cards, to_dra in self._wished():
             movers = [card for card in cards if (card in state.dra_cards) != to_dra]
-            if movers and self._is_free(cards, to_dra):
+            has_left = to_dra or (in_slices is not None and in_slices.isdisjoint(cards))
+            if movers and has_left and self._is_free(cards, to_dra):
                 self._free_since[cards] = since = free_since.get(cards, now)
                 if to_dra or now >= since + _GRACE:
                     self._put(movers, to_dra)

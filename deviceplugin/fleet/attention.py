@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -57,8 +58,11 @@ def _of_node(status: Status, wanted: Filter) -> Iterator[Result]:
     findings = [found for _, device in wanted.devices(status) for found in device.findings]
     for found in status.not_offered:
         is_grave = found.severity is Severity.UNHEALTHY or found.reason in (CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED)
-        if is_grave and (cards is None or found.subject in cards):
-            yield from () if found.planned else [Result(found.reason, "problem", found.message, advice=found.remedy)]
+        # A node with no GPU at all is no news in a fleet.
+        is_news = not found.planned and found.action != Action.NONE and bool(status.cards or is_grave)
+        if is_news and (cards is None or found.subject in cards):
+            outcome: Literal["problem", "ok"] = "problem" if is_grave else "ok"
+            yield Result(found.reason, outcome, found.message, advice=found.remedy, warning=not is_grave)
     for found in findings:
         if not found.planned and found.action != Action.NONE:
             warns = found.severity is not Severity.UNHEALTHY
@@ -69,11 +73,9 @@ def _of_node(status: Status, wanted: Filter) -> Iterator[Result]:
     if cards == set():
         return
     yield from (Result("kubelet", "problem", f"{one.name}: {one.problem}") for one in status.resources if one.problem)
-    yield from (Result("config", "problem", caution) for caution in status.config_warnings)
     yield from (Result("names", "ok", warning, warning=True) for warning in status.name_warnings)
     for source in status.sources:
-        # The default pod never has the kernel log.
-        if source.state == "reduced" and source.source != "kernel-log":
+        if source.state == "reduced":
             is_config = source.source == "config"
             yield Result(source.source, "problem" if is_config else "ok", source.detail, warning=not is_config)
 

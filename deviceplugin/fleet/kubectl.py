@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import httpx2
 import msgspec
 
+from deviceplugin.host.orphan import die_with_parent
 from deviceplugin.text import cause, printable
 
 _T = TypeVar("_T")
@@ -22,8 +23,9 @@ _LOG_PREFIX = re.compile(r"[IWE][0-9]{4} [^\]]*\] ")
 class ClusterError(Exception):
     """Its `code` is the HTTP status, or 0 if there was no answer."""
 
-    def __init__(self, message: str, code: int = 0) -> None:
+    def __init__(self, message: str, code: int = 0, by_api_server: bool = False) -> None:
         super().__init__(message)
+        self.by_api_server = by_api_server  # and not by a pod behind it
         self.code = code
 
 
@@ -54,8 +56,8 @@ class Kubectl:
         with tempfile.TemporaryDirectory() as directory:
             socket = f"{directory}/api"
             reading_only = "--reject-methods=^(POST|PUT|PATCH|DELETE)$"
-            command, pipe = [*self._command, "proxy", f"--unix-socket={socket}", reading_only], asyncio.subprocess.PIPE
-            proxy = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+            # Rancher and Loft name the cluster in the server's path, which the proxy would otherwise drop.
+            proxy = await self._start("proxy", f"--unix-socket={socket}", reading_only, "--append-server-path")
             api, relay = Api(socket), asyncio.create_task(_relay_complaints(proxy))
             try:
                 assert proxy.stdout
@@ -68,10 +70,33 @@ class Kubectl:
                 relay.cancel()
                 await api.close()
 
-    async def run(self, namespace: str, pod: str, command: Sequence[str], stdin: bytes | None, deadline: float) -> Ran:
-        arguments = ["exec", *(() if stdin is None else ["-i"]), "-n", namespace, pod, "-c", "plugin", "--", *command]
+    async def _start(self, *arguments: str, stdin: int | None = None) -> asyncio.subprocess.Process:
         pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(*self._command, *arguments, stdin=pipe, stdout=pipe, stderr=pipe)
+        return await asyncio.create_subprocess_exec(
+            *self._command, *arguments, stdin=stdin, stdout=pipe, stderr=pipe, preexec_fn=die_with_parent
+        )
+
+    async def ask(
+        self,
+        namespace: str,
+        pod: str,
+        command: Sequence[str],
+        kind: type[_T],
+        deadline: float,
+        stdin: bytes | None = None,
+    ) -> _T:
+        """The JSON output of one of the plugin's commands."""
+        ran = await self.run(namespace, pod, [*command, "--output=json"], deadline, stdin)
+        try:
+            return msgspec.json.decode(ran.output, type=kind)
+        except msgspec.DecodeError as error:
+            raise ClusterError(ran.complaint[:300] or f"an answer that cannot be read: {error}") from error
+
+    async def run(
+        self, namespace: str, pod: str, command: Sequence[str], deadline: float, stdin: bytes | None = None
+    ) -> Ran:
+        where = *(() if stdin is None else ["-i"]), "-n", namespace, pod, "-c", "plugin"
+        process = await self._start("exec", *where, "--", "deviceplugin", *command, stdin=asyncio.subprocess.PIPE)
         try:
             output, complaint = await asyncio.wait_for(process.communicate(stdin or b""), deadline)
         except TimeoutError:
@@ -121,7 +146,8 @@ class Api:
         try:
             if response.is_success:
                 return msgspec.json.decode(response.content, type=kind)
-            message = msgspec.json.decode(response.content, type=_Refusal).message
+            refusal = msgspec.json.decode(response.content, type=_Refusal)
+            raise ClusterError(refusal.message[:300] or response.reason_phrase, response.status_code, True)
         except msgspec.DecodeError as error:
             message = f"an answer that cannot be read: {error}" if response.is_success else response.text.strip()
         raise ClusterError(message[:300] or response.reason_phrase, response.status_code)

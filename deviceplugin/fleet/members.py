@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from deviceplugin import read_key
 from deviceplugin.fleet.kubectl import Api, ClusterError
 from deviceplugin.report.announcements import CONDITION_TYPE
 from deviceplugin.text import nearest
@@ -26,9 +27,12 @@ class Pod(NamedTuple):
     port: int
     running: bool
     ready: bool
+    key: str = ""  # none until it has published one
 
-    def url(self, route: str) -> str:
-        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}:{self.port}/proxy/{route}"
+    async def get(self, api: Api, route: str, kind: type[_T], deadline: float) -> _T:
+        """The API server takes the user's credentials off a request before it passes it to a pod."""
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}:{self.port}/proxy/{route}"
+        return await api.get(path, kind, deadline, **({read_key.PARAMETER: self.key} if self.key else {}))
 
 
 class Member(NamedTuple):
@@ -51,6 +55,7 @@ class _Metadata(Struct):
     name: str = ""
     namespace: str = ""
     labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
 
 
 class _Status(Struct):
@@ -134,4 +139,5 @@ def _as_pod(found: _Object) -> tuple[str, Pod] | None:
     ports = [port for container in spec.containers for port in container.get("ports") or ()]
     port = next((one["containerPort"] for one in ports if one.get("name") == "http"), 0)
     running, ready = bool(found.status and found.status.phase == "Running"), found.condition("Ready") == "True"
-    return spec.node_name, Pod(found.metadata.namespace, found.metadata.name, port, running, ready)
+    key = found.metadata.annotations.get(read_key.ANNOTATION, "")
+    return spec.node_name, Pod(found.metadata.namespace, found.metadata.name, port, running, ready, key)

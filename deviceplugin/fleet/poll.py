@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from enum import StrEnum
+from http import HTTPStatus
 from typing import NamedTuple, TypeVar
 
-from deviceplugin.fleet.kubectl import Api, ClusterError
+from deviceplugin.fleet.kubectl import Api, ClusterError, Kubectl
 from deviceplugin.fleet.members import Member, Pod
 from deviceplugin.report.rules import Rule
 from deviceplugin.report.status import Status
@@ -16,8 +17,8 @@ _U = TypeVar("_U")
 Progress = Callable[[int, int], None]
 
 _AT_ONCE = 128  # under the 256 descriptors that macOS allows by default
-_NOT_FOUND = 404
-_NO_SUCH_ROUTE = "try "  # how the daemon's own 404 begins, as against the API server's
+EXECS_AT_ONCE = 16  # each is a kubectl process
+_EXEC_TAKES = 10.0
 
 
 class Reach(StrEnum):
@@ -54,24 +55,39 @@ async def each(
     return await asyncio.gather(*map(one, items))
 
 
-async def poll(api: Api, members: Sequence[Member], deadline: float, progress: Progress) -> list[Answer]:
+async def poll(
+    kubectl: Kubectl, api: Api, members: Sequence[Member], deadline: float, progress: Progress
+) -> list[Answer]:
+    room_to_exec = asyncio.Semaphore(EXECS_AT_ONCE)
+
+    async def status_of(pod: Pod) -> Status:
+        try:
+            return await pod.get(api, "status", Status, deadline)
+        except ClusterError as error:
+            if error.code != HTTPStatus.FORBIDDEN or error.by_api_server:
+                raise
+        # It has published no key, or not yet its new one.
+        async with room_to_exec:
+            return await kubectl.ask(pod.namespace, pod.name, ["status"], Status, deadline + _EXEC_TAKES)
+
+    async def ask_pod(member: Member, pod: Pod) -> Answer:
+        if not pod.running:
+            return Answer(member, Reach.SILENT, "the plugin's pod is not running")
+        try:
+            return Answer(member, Reach.ANSWERED, "", await status_of(pod), pod)
+        except ClusterError as error:
+            if error.code == HTTPStatus.NOT_FOUND and not error.by_api_server:
+                return Answer(
+                    member, Reach.OLD, "it runs a version that the fleet view cannot read; upgrade it", pod=pod
+                )
+            return Answer(member, Reach.SILENT, str(error))
+
     async def ask(member: Member) -> Answer:
-        answers = await asyncio.gather(*(_ask_pod(api, member, pod, deadline) for pod in member.pods))
+        answers = await asyncio.gather(*(ask_pod(member, pod) for pod in member.pods))
         nobody = Answer(member, Reach.NO_POD, "it has had the plugin, and has no pod of it now")
         return min(answers, key=lambda answer: answer.status is None, default=nobody)
 
     return await each(members, ask, progress)
-
-
-async def _ask_pod(api: Api, member: Member, pod: Pod, deadline: float) -> Answer:
-    if not pod.running:
-        return Answer(member, Reach.SILENT, "the plugin's pod is not running")
-    try:
-        return Answer(member, Reach.ANSWERED, "", await api.get(pod.url("status"), Status, deadline), pod)
-    except ClusterError as error:
-        if error.code == _NOT_FOUND and str(error).startswith(_NO_SUCH_ROUTE):
-            return Answer(member, Reach.OLD, "it runs a version that the fleet view cannot read; upgrade it", pod=pod)
-        return Answer(member, Reach.SILENT, str(error))
 
 
 async def rules_in_use(api: Api, answers: Sequence[Answer], deadline: float) -> list[Rule]:
@@ -79,7 +95,7 @@ async def rules_in_use(api: Api, answers: Sequence[Answer], deadline: float) -> 
 
     async def ask(pod: Pod) -> list[Rule]:
         try:
-            return await api.get(pod.url("rules"), list[Rule], deadline)
+            return await pod.get(api, "rules", list[Rule], deadline)
         except ClusterError:
             return []  # which says nothing against any rule
 

@@ -123,7 +123,8 @@ def card_rows(answers: Sequence[Answer], wanted: Filter) -> Iterator[CardRow]:
         chosen = wanted.cards(status)
         for card in status.cards:
             if chosen is None or card.address in chosen:
-                reasons = sorted({found.reason for found in card.findings})
+                notices = (found for found in status.not_offered if found.subject in (card.address, *card.functions))
+                reasons = sorted({found.reason for found in (*card.findings, *notices)})
                 yield CardRow(node, card.address, card.use, card.identity, len(card.devices), len(card.held), reasons)
 
 

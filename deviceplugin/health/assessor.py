@@ -10,7 +10,7 @@ from deviceplugin.health import checks, flapping, links, xids
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.model import Device, Finding, finding
-from deviceplugin.reasons import REASONS, Action, Nature, Severity
+from deviceplugin.reasons import Action, Severity
 from deviceplugin.state.format import Boot, Cordon, Fault
 
 
@@ -45,7 +45,7 @@ class Findings:
             (subject, instance)
             for subject, scoped in self._by_subject.items()
             for instance, one in scoped
-            if one.severity is Severity.UNHEALTHY and REASONS[one.reason].nature is Nature.HARDWARE
+            if one.is_hardware_failure
         }
 
     def of_gpu(self, address: str) -> list[Finding]:

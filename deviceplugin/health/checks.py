@@ -47,14 +47,13 @@ def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
         found.append(not_viable(device.id, group, blockers))
     if group is None or f"noiommu-{group}" in snapshot.vfio_nodes:
         found.append(no_group(device.id))
-    elif snapshot.cdevs is not None:
-        if device.id not in snapshot.cdevs:
-            found.append(no_node(device.id, "/dev/iommu, or its node in /dev/vfio/devices,"))
     elif group not in snapshot.vfio_nodes:
         found.append(no_node(device.id, f"/dev/vfio/{group}"))
     elif "vfio" not in snapshot.vfio_nodes:
         found.append(no_node(device.id, "/dev/vfio/vfio"))
     found += obstacles.of_any_device(device.id, snapshot.platform)
+    if device.is_vgpu:
+        found += obstacles.of_vgpu(device, snapshot)
     if device.kind is not Kind.MDEV:
         found += obstacles.of_pci_device(snapshot.functions[device.id], snapshot)
     return found

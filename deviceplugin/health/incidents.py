@@ -23,6 +23,7 @@ class What(Enum):
     AER_FATAL = auto()
     AER_NON_FATAL = auto()
     INIT_FAILED = auto()
+    MAPPING_REFUSED = auto()
 
 
 class Incident(NamedTuple):
@@ -60,6 +61,7 @@ _DEVICE_MESSAGES = (
     (re.compile(r"(AER: )?PCIe Bus Error: severity=Uncorrect\w+ \(Non-Fatal\)"), What.AER_NON_FATAL),
     (re.compile(r"AER: [Dd]evice recovery failed"), What.AER_FAILED),
     (re.compile(r"AER: [Dd]evice recovery successful"), What.AER_RECOVERED),
+    (re.compile(r"Firmware has requested this device have a 1:1|DMAR: Device is ineligible"), What.MAPPING_REFUSED),
     (re.compile(r"\[10de:[0-9a-f]{4}\] type 00 class"), What.ENUMERATED),
 )
 _MAX_TEXT = 200

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from deviceplugin import addresses, reasons
+from deviceplugin.host.processes import VGPU_MANAGER
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Platform, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Finding, finding
+from deviceplugin.model import Device, Finding, finding
+from deviceplugin.reasons import Severity
 
 
 def of_any_device(device_id: str, platform: Platform) -> Iterator[Finding]:
@@ -21,7 +25,8 @@ def of_pci_device(function: Function, snapshot: Snapshot) -> Iterator[Finding]:
         yield finding(reasons.PCI_DOMAIN, address, message)
     if function.direct_regions:
         message = f"the firmware demands a 1:1 mapping of {function.direct_regions[0]} in IOMMU group {function.group}"
-        yield finding(reasons.DIRECT_MAPPING, address, message)
+        found = finding(reasons.DIRECT_MAPPING, address, message)
+        yield replace(found, severity=Severity.WARNING) if snapshot.platform.allows_direct_mappings else found
     if snapshot.platform.unsafe_interrupts:
         yield finding(reasons.NO_INTERRUPT_REMAPPING, address, "the node runs without interrupt remapping")
     if framebuffer := snapshot.platform.framebuffers.get(address):
@@ -31,3 +36,9 @@ def of_pci_device(function: Function, snapshot: Snapshot) -> Iterator[Finding]:
     if card and card.driver == NVIDIA_DRIVER and card.address in function.mates:
         message = f"{address} shares IOMMU group {function.group} with its own card, {card.address}"
         yield finding(reasons.ACS_OFF, address, message)
+
+
+def of_vgpu(device: Device, snapshot: Snapshot) -> Iterator[Finding]:
+    gpu = snapshot.functions.get(device.gpu)
+    if snapshot.platform.no_vgpu_manager and gpu and gpu.driver == NVIDIA_DRIVER:
+        yield finding(reasons.NO_VGPU_MANAGER, device.gpu, f"no {VGPU_MANAGER} process runs, so no vGPU can start")

@@ -42,6 +42,8 @@ class PcieTriage:
             if self._error_on(card) is not What.AER_FATAL:
                 self._errors[card] = what, self._ledger.clock()
             return None
+        if what is What.MAPPING_REFUSED:  # elsewhere sysfs has said so already
+            return reasons.DIRECT_MAPPING if snapshot.platform.allows_direct_mappings else None
         if what is What.RESET_SUCCEEDED:
             self._ledger.drop(address, [reasons.RESET_FAILED])
             return None

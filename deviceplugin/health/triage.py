@@ -59,7 +59,9 @@ class Triage:
             self._take_failed_start(incident, snapshot, config, history)
         elif incident.what is What.XID:
             if subject in snapshot.functions:
-                self._take_xid(incident, config, history, at)
+                # A card that its driver gave up on, and that has not been found anew, has not been dealt with.
+                given_up = incident.xid == xids.FELL_OFF_THE_BUS and snapshot.functions[subject].driver is None
+                self._take_xid(incident, config, history and not given_up, at)
         elif incident.what is What.INIT_FAILED:
             if subject in snapshot.functions and snapshot.functions[subject].driver == NVIDIA_DRIVER:
                 self._ledger.note_evidence(subject, reasons.INIT_FAILED, at)

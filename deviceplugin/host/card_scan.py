@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from deviceplugin.files import exists
 from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import trouble_from
 from deviceplugin.host.buses import Members
@@ -22,7 +21,6 @@ class Round(NamedTuple):
     """What the cards that are read for one reason have in common."""
 
     full: bool
-    cdevs: bool
     nodes: Container[str]  # in /dev/vfio
     pci_bound: sysfs.BoundDevices
     mdev_bound: sysfs.BoundDevices
@@ -59,7 +57,6 @@ class CardScanner:
             foreign=frozenset((*self._pci.foreign, *self._mdev.foreign)),
             unidentified=dict(self._pci.unidentified),
             vfio_nodes=frozenset(nodes),
-            cdevs=self._devices_with_cdev() if this.cdevs else None,
             creatable_types=self._pci.creatable_types,
             uses=uses,
             mdev_types=self._mdev_types.read(functions.values()),
@@ -81,13 +78,6 @@ class CardScanner:
                 if use:
                     uses[address] = use
         return uses, troubles
-
-    def _devices_with_cdev(self) -> frozenset[str]:
-        if not exists(self._paths.dev / "iommu"):
-            return frozenset()
-        buses = ((self._paths.pci_devices, self._pci.functions), (self._paths.mdev_devices, self._mdev.mdevs))
-        names = {device: sysfs.vfio_cdev(f"{bus}/{device}") for bus, devices in buses for device in devices}
-        return frozenset(one for one, name in names.items() if name and exists(self._paths.vfio / "devices" / name))
 
 
 def unread(last: Snapshot, members: Members, error: OSError, now: float) -> Snapshot:

@@ -1,4 +1,4 @@
-"""Follows the kernel log in /dev/kmsg."""
+"""Follows the kernel log in /dev/kmsg, or through syslog(2) where that device cannot be opened."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,15 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.syslog import Record, Syslog
 from deviceplugin.model import Coverage
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
 
-_RECORD = re.compile(rb"([0-9]{1,9}),([0-9]{1,20}),[0-9]+,[^;]*;(.*)", re.DOTALL)
+_RECORD = re.compile(rb"([0-9]{1,9}),([0-9]{1,20}),([0-9]{1,20}),[^;]*;(.*)", re.DOTALL)
 _ESCAPE = re.compile(rb"\\x([0-9a-f]{2})")
 _READ_SIZE = 8192  # no record is longer
 _KMSG = os.makedev(1, 11)
@@ -22,27 +22,22 @@ _BATCH = 512
 _MAX_BACKLOG = 200_000
 
 
-class Record(NamedTuple):
-    """One message, with its place in this boot's log."""
-
-    sequence: int
-    text: str
-
-
 def parse_record(line: bytes) -> Record | None:
     """None for a continuation line, and for any facility but 0: user space can write the others."""
     match = _RECORD.fullmatch(line)
     if not match or int(match[1]) >> 3:
         return None
-    text = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), match[3])
-    return Record(int(match[2]), text.decode(errors="replace"))
+    text = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 16)]), match[4])
+    return Record(int(match[2]), text.decode(errors="replace"), int(match[3]) or None)
 
 
 class KernelLog:
     """`on_records` gets a batch, and whether it is the backlog that was there when the log was opened."""
 
-    def __init__(self, path: Path, on_records: Callable[[list[Record], bool], None]) -> None:
-        self._path = path
+    def __init__(self, paths: HostPaths, on_records: Callable[[list[Record], bool], None]) -> None:
+        self._path = paths.kmsg
+        self._may_call_the_kernel = paths.is_this_machine
+        self._syslog: Syslog | None = None
         self._on_records = on_records
         self._descriptor: int | None = None
         self._partial = b""
@@ -50,10 +45,10 @@ class KernelLog:
 
     @property
     def readable(self) -> bool:
-        return self._descriptor is not None
+        return self._descriptor is not None or self._syslog is not None
 
     def maintain(self) -> None:
-        if self._descriptor is not None:
+        if self.readable:
             self.drain()
             return
         try:
@@ -62,6 +57,8 @@ class KernelLog:
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             self._report_down(error)
+            if self._may_call_the_kernel:
+                self._read_syslog(Syslog())
             return
         self.coverage = Coverage("kernel-log", "working")
         with contextlib.suppress(PermissionError):  # a regular file cannot be polled; file events cover it
@@ -71,8 +68,22 @@ class KernelLog:
             self._on_records(backlog, True)
 
     def drain(self) -> None:
-        if records := self._read(_BATCH):
+        if self._syslog:
+            self._read_syslog(self._syslog)
+        elif records := self._read(_BATCH):
             self._on_records(records, False)
+
+    def _read_syslog(self, syslog: Syslog) -> None:
+        is_backlog = syslog is not self._syslog
+        try:
+            records, self._syslog = syslog.read(), syslog
+        except OSError as error:
+            self._syslog = None
+            self._report_down(error, f"{self._path}, nor call syslog(2), which needs CAP_SYSLOG")
+            return
+        self.coverage = Coverage("kernel-log", "working")
+        if records or is_backlog:
+            self._on_records(records, is_backlog)
 
     def _read(self, limit: int) -> list[Record]:
         records: list[Record] = []
@@ -97,6 +108,6 @@ class KernelLog:
             records.extend(filter(None, map(parse_record, lines)))
         return records
 
-    def _report_down(self, error: OSError) -> None:
-        detail = f"cannot read {self._path} ({cause(error)}); failed resets, wakes and vGPU starts go unseen"
+    def _report_down(self, error: OSError, what: str = "") -> None:
+        detail = f"cannot read {what or self._path} ({cause(error)}); Xids, failed resets and vGPU starts go unseen"
         self.coverage = Coverage("kernel-log", "reduced", detail)

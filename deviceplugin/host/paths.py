@@ -21,8 +21,10 @@ class HostPaths:
         self.egm = self.sys / "class/egm"
         self.vfio = self.dev / "vfio"
         self.kmsg = kmsg or self.dev / "kmsg"
+        self.is_this_machine = root == Path("/") and kmsg is None  # so system calls tell of the same node
 
     def boot_id(self) -> str:
-        with unless_absent():  # a guess would pass for a reboot, which clears every fault
+        """Empty if the node does not say."""
+        with unless_absent():
             return (self.proc / "sys/kernel/random/boot_id").read_text(errors="replace").strip()
         return ""

@@ -208,7 +208,7 @@ class PciScanner:
 
     def _read_vitals(self, function: Function, details: bool, named: bool) -> Function:
         answers = function.vitals.silent_since is None
-        if function.driver is None and answers and not named:
+        if function.driver is None and answers and not (named or function.is_card):
             return function
         files, now = self._attributes(function.address), self._clock()
         rested = now - self._probed.get(function.address, -vitals.ASLEEP_PROBE_EVERY)

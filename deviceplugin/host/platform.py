@@ -1,8 +1,9 @@
 """What VFIO needs of the node as a whole. Each fault needs positive evidence: a file that is absent proves none."""
 
+import functools
 import re
 
-from deviceplugin.files import exists, unless_absent
+from deviceplugin.files import exists, read_regular, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes
 from deviceplugin.host.guard import Guard, Hung
@@ -31,7 +32,24 @@ class PlatformReader:
             unsafe = self._lacks_remapping() and not any(map(self._allows_unsafe_interrupts, backends))
         except Hung:
             return earlier
-        return Platform(not backends and exists(f"{modules}/vfio"), unsafe, self._framebuffers())
+        return Platform(
+            not backends and exists(f"{modules}/vfio"), unsafe, self._framebuffers(), self._allows_direct_mappings
+        )
+
+    @functools.cached_property
+    def _allows_direct_mappings(self) -> bool:
+        """Before Linux 6.6 only Intel's IOMMU driver refused such a device. If a kernel has the later rule
+        all the same, its log says so at the first VM."""
+        with unless_absent():
+            version, cpu, cmdline = (
+                read_regular(self._paths.proc / name, 4096).decode(errors="replace")
+                for name in ("version", "cpuinfo", "cmdline")
+            )
+            release = re.match(r"Linux version ([0-9]+)\.([0-9]+)", version)
+            # Red Hat's version numbers do not say how old a kernel's IOMMU code is.
+            is_old = release is not None and (int(release[1]), int(release[2])) < (6, 6) and ".el9" not in version
+            return is_old and ("GenuineIntel" not in cpu or "relax_rmrr" in cmdline)
+        return False
 
     def _allows_unsafe_interrupts(self, module: str) -> bool:
         return Attributes(self._guard, module).text_if_present("parameters/allow_unsafe_interrupts") == "Y"

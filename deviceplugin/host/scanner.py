@@ -56,7 +56,7 @@ class Scanner:
         self._guard = Guard(self._crew)
         self._reader = SurroundingsReader(paths, self._guard)
         self._surroundings = Surroundings()
-        self._reading_surroundings = self._cdevs = False
+        self._reading_surroundings = False
         self.problem: str | None = None  # why the buses could not be listed
         self._stale: set[str] | None = set()  # the cards to put in the snapshot anew; None if it is current
         self._snapshot = Snapshot(cards={})
@@ -77,14 +77,14 @@ class Scanner:
         own = {self._buses.card_of.get(name)} & self._slots.keys()
         return {card for card, slot in self._slots.items() if name in slot.concerns or card in own}
 
-    async def scan(self, full: bool = True, named: Set[str] = frozenset(), cdevs: bool = False) -> Snapshot:
+    async def scan(self, full: bool = True, named: Set[str] = frozenset()) -> Snapshot:
         """Reads every card, and waits. Returns the previous object if nothing changed.
 
         A scan that is not `full` answers an event: it leaves the hardware alone, and re-reads a vGPU
         or VF only if it is `named` or its node under /dev/vfio changed. Raises OSError if a bus cannot be listed.
         """
         self._buses.list_all()
-        reads = self._dispatch(full, named, cdevs, everywhere=True)
+        reads = self._dispatch(full, named, everywhere=True)
         while reads:
             done, reads = await asyncio.wait(reads, timeout=_FIRST_READ_TAKES)
             if not done and not self._reading_surroundings and not self._crew.short_of_threads:
@@ -92,15 +92,15 @@ class Scanner:
                 break
         return self.snapshot
 
-    def start(self, full: bool, named: Set[str], cdevs: bool, anywhere: bool = False) -> Set[asyncio.Future[None]]:
+    def start(self, full: bool, named: Set[str], anywhere: bool = False) -> Set[asyncio.Future[None]]:
         """As `scan`, but an event's reads only the cards that `named` concerns. Returns the reads that it began."""
-        everywhere = full or anywhere or "vfio" in named or cdevs != self._cdevs
+        everywhere = full or anywhere or "vfio" in named
         try:
             self._buses.list_all() if everywhere or self.problem else self._buses.look_up(named)
             self.problem = None
         except OSError as error:
             self.problem = f"{trouble_from(error, None, 0).message}; devices that come or go may be missed"
-        return self._dispatch(full, named, cdevs, everywhere)
+        return self._dispatch(full, named, everywhere)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -110,8 +110,8 @@ class Scanner:
                 self._snapshot = snapshot
         return self._snapshot
 
-    def _dispatch(self, full: bool, named: Set[str], cdevs: bool, everywhere: bool) -> set[asyncio.Future[None]]:
-        buses, self._cdevs = self._buses, cdevs
+    def _dispatch(self, full: bool, named: Set[str], everywhere: bool) -> set[asyncio.Future[None]]:
+        buses = self._buses
         changed, moved, buses.changed, buses.changed_cards = buses.changed, buses.changed_cards, set(), set()
         names = changed | named
         if self._slots:
@@ -124,7 +124,7 @@ class Scanner:
         for name in names:
             own.setdefault(buses.card_of.get(name), set()).add(name)
         bound = map(sysfs.bound_devices, map(str, (self._paths.pci_drivers, self._paths.mdev_drivers)))
-        this, reads = Round(full, cdevs, buses.nodes, *bound), set()
+        this, reads = Round(full, buses.nodes, *bound), set()
         for card, slot in self._slots.items():
             if card in own or not slot.concerns.isdisjoint(names) or slot.in_doubt or (everywhere and not full):
                 slot.named = (slot.named or set()) | own.get(card, set()) | (slot.concerns & names)
@@ -151,7 +151,7 @@ class Scanner:
             earlier, slot.busy, slot.read_at = slot.seen, False, asked
             self._take(card, slot, self._outcome(card, slot, members, read))
             if slot.named is not None and card in self._slots:  # an event came meanwhile
-                self._read_card(card, slot, this._replace(full=False, cdevs=self._cdevs))
+                self._read_card(card, slot, this._replace(full=False))
             if slot.seen is not earlier or named is not None:
                 self._on_news()
             done.set_result(None)
@@ -178,7 +178,7 @@ class Scanner:
             self._outdate([card])
             # The kernel links a new VF to its card a moment after it appears.
             if strays := [one.address for one in functions if one.card != card]:
-                asyncio.get_running_loop().call_soon(self.start, False, frozenset(strays), self._cdevs)
+                asyncio.get_running_loop().call_soon(self.start, False, frozenset(strays))
         self._foreign.pop(card, None)
         if not (seen.functions or seen.unidentified or slot.named is not None or slot.busy):
             del self._slots[card]
@@ -220,11 +220,11 @@ class Scanner:
             seen = replace(slot.seen, has_mdev_bus=around.has_mdev_bus, platform=around.platform, openers=openers)
             if seen != cards.get(card):
                 cards[card] = seen
-        return _of_node(dict(sorted(cards.items())), self._foreign.values(), self._buses.nodes, around, self._cdevs)
+        return _of_node(dict(sorted(cards.items())), self._foreign.values(), self._buses.nodes, around)
 
 
 def _of_node(
-    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: Iterable[str], around: Surroundings, cdevs: bool
+    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: Iterable[str], around: Surroundings
 ) -> Snapshot:
     def joined(field: str) -> dict[str, Any]:
         whole: dict[str, Any] = {}
@@ -238,7 +238,6 @@ def _of_node(
         foreign=frozenset().union(*foreign, *(card.foreign for card in cards.values())),
         unidentified=joined("unidentified"),
         vfio_nodes=frozenset(nodes),
-        cdevs=frozenset().union(*(card.cdevs or () for card in cards.values())) if cdevs else None,
         has_mdev_bus=around.has_mdev_bus,
         egm=around.egm,
         creatable_types=joined("creatable_types"),

@@ -134,6 +134,8 @@ class Platform(Struct, frozen=True):
     no_backend: bool = False
     unsafe_interrupts: bool = False  # not remapped, and VFIO is not told to put up with that
     framebuffers: Mapping[str, str] = {}  # by address: the console driver that holds a BAR
+    allows_direct_mappings: bool = False  # the kernel is of a kind that lets VFIO ignore the firmware's 1:1 mappings
+    no_vgpu_manager: bool = False  # the node's processes can be seen, and it is not among them
 
 
 class Snapshot(Struct, frozen=True):
@@ -144,7 +146,6 @@ class Snapshot(Struct, frozen=True):
     foreign: frozenset[str] = frozenset()  # other vendors' functions and mdevs
     unidentified: Mapping[str, Trouble] = {}  # functions whose vendor is not known
     vfio_nodes: frozenset[str] = frozenset()  # names in /dev/vfio
-    cdevs: frozenset[str] | None = None  # devices with a node in /dev/vfio/devices, if asked for
     has_mdev_bus: bool = False
     egm: Mapping[str, frozenset[str]] = {}  # node name to its GPUs
     creatable_types: Mapping[str, Mapping[int, str]] = {}  # by physical GPU, as seen so far

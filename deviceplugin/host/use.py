@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 
 from deviceplugin.files import read_regular, unless_absent
 from deviceplugin.host import sysfs
@@ -56,34 +56,16 @@ def _device_of(paths: HostPaths, group: str) -> int:
     return os.stat(paths.vfio / group).st_rdev
 
 
-class OpenerSearch:
-    """Finds the hypervisors that have a group open. It is the only sign for a vGPU, and needs the node's PIDs."""
+def find_openers(paths: HostPaths, commands: Mapping[str, str]) -> dict[str, Opener]:
+    """By group, the hypervisors that have one open. It is the only sign for a vGPU, and needs the node's PIDs."""
+    found = {}
+    for pid in (pid for pid, command in commands.items() if command.startswith(_HYPERVISORS)):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            for number in sysfs.names(directory := f"{paths.proc}/{pid}/fd"):
+                if group := group_opened_by(paths, f"{directory}/{number}"):
+                    found[group] = Opener(int(pid), commands[pid], f"{directory}/{number}")
+    return found
 
-    def __init__(self, paths: HostPaths) -> None:
-        self._paths = paths
-        self._seen: set[str] = set()
-        self._others: set[str] = set()
 
-    def sweep(self) -> dict[str, Opener]:
-        running = set(filter(str.isdigit, sysfs.name_set(self._paths.proc)))
-        found: dict[str, Opener] = {}
-        self._others &= running
-        for pid in running - self._others:
-            # Without privilege another user's process is as unseen as one in another namespace.
-            with unless_absent(), contextlib.suppress(ProcessLookupError, PermissionError):
-                found.update(self._examine(pid))
-        self._seen = running
-        return found
-
-    def confirm(self, earlier: Iterable[tuple[str, Opener]]) -> dict[str, Opener]:
-        return {group: one for group, one in earlier if group_opened_by(self._paths, one.descriptor) == group}
-
-    def _examine(self, pid: str) -> Iterator[tuple[str, Opener]]:
-        directory = f"{self._paths.proc}/{pid}"
-        command = _text(f"{directory}/comm")
-        if command.startswith(_HYPERVISORS):
-            for number in sysfs.names(f"{directory}/fd"):
-                if group := group_opened_by(self._paths, f"{directory}/fd/{number}"):
-                    yield group, Opener(int(pid), command, f"{directory}/fd/{number}")
-        elif pid in self._seen:  # a new process may not have reached its exec
-            self._others.add(pid)
+def still_open(paths: HostPaths, openers: Mapping[str, Opener]) -> dict[str, Opener]:
+    return {group: one for group, one in openers.items() if group_opened_by(paths, one.descriptor) == group}

@@ -170,7 +170,7 @@ class Engine:
         earlier, listings = self.inventory, self._listings.values()
         explained = (*notices.about_node(self.snapshot), *(notice for one in listings for notice in one.notices))
         planned = frozenset(subject for one in listings for subject in one.planned)
-        identities = {address: card.known.identity for address, card in self.cards.items() if card.known}
+        identities = {address: card.known.shown_identity for address, card in self.cards.items() if card.known}
         if not touched and (explained, planned, identities) == (earlier.notices, earlier.planned, earlier.identities):
             return
         resources, offers = dict(earlier.resources), dict[str, Offer]()

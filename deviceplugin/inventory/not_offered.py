@@ -46,8 +46,10 @@ def explain(
         if pools.excludes(whole := as_passthrough(gpu, {})):
             yield _left_out(whole, pools)
         else:
-            yield notices.about_idle_gpu(gpu, snapshot)
-            yield from findings_of(address)
+            found = list(findings_of(address))
+            if gpu.driver or not any(one.is_hardware_failure for one in found):  # no driver could take it
+                yield notices.about_idle_gpu(gpu, snapshot)
+            yield from found
 
 
 def _left_out(device: Device, pools: Pools) -> Finding:

@@ -171,7 +171,7 @@ class Claims:
                 if asked - allocation.at > ADMISSION_TAKES:
                     del self.allocations[slot]
         for slot in answer:
-            # A mistaken release, by `clear` or by a partial answer, must not outlast the pod's listing.
+            # A mistaken release, by the operator or by a partial answer, must not outlast the pod's listing.
             if slot in self._by_slot and not self._live_entry(slot) and slot not in self.allocations:
                 self._released.difference_update(entry.key for entry in self._by_slot[slot])
         self._current = None

@@ -109,7 +109,7 @@ class Judge:
     def _containers(self, card: str) -> Iterator[str]:
         """NVIDIA's container plugin may have given it to a pod that has not opened it yet."""
         known = self._node.state.cards.get(card)
-        own = known.identity.uuid if known else None
+        own = known.shown_identity.uuid if known else None
         ours = self._engine.inventory.resources
         for claim in self._engine.claims.current().values() if self.facts(card).on_nvidia else ():
             by_uuid = claim.device_id.startswith("GPU-")

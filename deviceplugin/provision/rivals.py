@@ -3,9 +3,9 @@
 import contextlib
 from pathlib import Path
 
-from deviceplugin.files import unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.processes import Processes
 from deviceplugin.host.writer.programs import roots
 from deviceplugin.provision.facts import Facts
 
@@ -25,8 +25,7 @@ def likely_rival(paths: HostPaths, driver_root: Path, card: Facts) -> str:
                 return "driverctl, which has an override for it"
             if definitions & card.seen.functions.keys():
                 return "mdevctl, which has definitions for it"
-        for pid in filter(str.isdigit, sysfs.names(paths.proc)):
-            with unless_absent(), contextlib.suppress(ProcessLookupError):
-                if manager := _MANAGERS.get((paths.proc / pid / "comm").read_text(errors="replace").strip()):
-                    return manager
+        for command in Processes(paths.proc).commands().values():
+            if command in _MANAGERS:
+                return _MANAGERS[command]
     return _KUBEVIRT if any(one.mdev_capable for one in card.parents) else "the GPU Operator, or a script on the node"

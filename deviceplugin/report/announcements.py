@@ -62,9 +62,8 @@ def event(topic: Topic, offers: Iterable[Offer], identity: Identity | None = Non
         return Event(topic, "Normal", "GPUHealthy", _fit(f"{what} Healthy again.{whose}"))
     fault, kind = (first.failures or first.faults)[0], "Warning" if first.failures else "Normal"
     advice = f" {fault.remedy}" if first.failures or fault.action is Action.NONE else " This is planned work."
-    return Event(
-        topic, kind, "GPUUnhealthy", _fit(f"{what} Unhealthy: {fault.reason}: {fault.message}.{whose}{advice}")
-    )
+    why = fault.for_tenants if topic.pod else f"{fault.reason}: {fault.message}"
+    return Event(topic, kind, "GPUUnhealthy", _fit(f"{what} Unhealthy: {why}.{whose}{advice}"))
 
 
 def card_events(inventory: Inventory) -> set[Event]:

@@ -7,7 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from deviceplugin import read_key
 from deviceplugin.config.schema import Config
+from deviceplugin.config.settings import Settings
 from deviceplugin.model import Coverage, Inventory, Offer
 from deviceplugin.report import announcements
 from deviceplugin.report.announcements import Condition, Event, Topic
@@ -45,19 +47,20 @@ class ClusterReporter:
 
     def __init__(
         self,
-        node: str,
-        supervisor: Supervisor | None = None,
-        state: State | None = None,
-        on_labels: Callable[[Mapping[str, str]], object] = lambda _: None,
+        settings: Settings,
+        supervisor: Supervisor,
+        state: State,
+        on_labels: Callable[[Mapping[str, str]], object],
     ) -> None:
         """`on_labels` is called from the reporter's thread."""
         self._on_labels = on_labels
         self._told: deque[Event] = deque(maxlen=_MAX_WAITING)
         self._configured: tuple[Config, str | None] = Config(), None
         self._labels_every: float | None = None
-        self._state = state or State()
+        self._state = state
         self._standing: set[Event] = set()  # sent, and still true
-        self._node = node
+        self._settings = settings
+        self._key_due_at = 0.0
         self._lock = threading.Lock()
         self._prompted = threading.Event()
         self._inventory: Inventory | None = None
@@ -68,10 +71,7 @@ class ClusterReporter:
         self._heartbeat_at = 0.0
         self._tokens, self._refilled_at = float(_BURST), time.monotonic()
         self.coverage = Coverage("kubernetes-api", "idle", "nothing sent yet")
-        if supervisor:
-            supervisor.start("kubernetes-api", lambda: on_own_thread("cluster", self._run))
-        else:
-            threading.Thread(target=self._run, name="cluster", daemon=True).start()
+        supervisor.start("kubernetes-api", lambda: on_own_thread("cluster", self._run))
 
     def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
         with self._lock:
@@ -119,7 +119,7 @@ class ClusterReporter:
     def _report(self) -> None:
         from deviceplugin.report.kube_client import KubeClient  # slow, so not on the way to the first list
 
-        client = self._client = self._client or KubeClient(self._node)
+        client = self._client = self._client or KubeClient(self._settings.node_name or "")
         try:
             labels = self._send_condition(client)
             if labels is None and self._labels_every:
@@ -130,7 +130,17 @@ class ClusterReporter:
             self._report_down(error)  # now, because the events may take as long again
             raise
         finally:
-            self._send_events(client)  # a role may allow one and not the other
+            try:  # a role may allow one and not the others
+                self._publish_key(client)
+            finally:
+                self._send_events(client)
+
+    def _publish_key(self, client: "KubeClient") -> None:
+        """Again at each heartbeat, in case the annotation has been removed."""
+        own = self._settings
+        if own.http_address and own.pod_namespace and own.pod_name and time.monotonic() >= self._key_due_at:
+            client.annotate_pod(own.pod_namespace, own.pod_name, {read_key.ANNOTATION: own.read_key})
+            self._key_due_at = time.monotonic() + _HEARTBEAT
 
     def _send_condition(self, client: "KubeClient") -> Mapping[str, str] | None:
         """Returns the Node's labels, if it wrote."""

@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import hmac
 import io
+import ipaddress
 import logging
 import socket
 import socketserver
+import urllib.parse
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
+from deviceplugin import read_key
 from deviceplugin.model import Coverage
 from deviceplugin.report.streams import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
 from deviceplugin.text import cause, printable
@@ -26,7 +30,7 @@ class Response(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
 
-_Routes = Mapping[str, Callable[[], Awaitable[Response]]]
+_Routes = Mapping[str, Callable[[bool], Awaitable[Response]]]  # each is told whether the caller is trusted
 
 
 def verdict(problem: str | None) -> Response:
@@ -63,7 +67,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        self._send(self.server.answer(self.path.partition("?")[0]))
+        self._send(self.server.answer(*self.path.partition("?")[::2]))
 
     def do_POST(self) -> None:
         self._send(Response(HTTPStatus.METHOD_NOT_ALLOWED, b"only GET and HEAD are served\n"))
@@ -92,7 +96,8 @@ class _Server(socketserver.ThreadingTCPServer):
     request_queue_size = 128
     timeout = 0
 
-    def __init__(self, family: socket.AddressFamily, address: Any, routes: _Routes) -> None:
+    def __init__(self, family: socket.AddressFamily, address: Any, routes: _Routes, key: str) -> None:
+        self._key = key.encode()
         self.address_family = family
         self._routes = routes
         self._loop = asyncio.get_running_loop()
@@ -133,24 +138,32 @@ class _Server(socketserver.ThreadingTCPServer):
     def handle_error(self, request: Any, client_address: Any) -> None:
         _log.exception("could not serve an HTTP request")
 
-    def answer(self, path: str) -> Response:
+    def answer(self, path: str, query: str) -> Response:
         if path not in self._routes:
             return Response(HTTPStatus.NOT_FOUND, f"try {', '.join(self._routes)}\n".encode())
-        answer = asyncio.run_coroutine_threadsafe(self._route(path), self._loop)
+        answer = asyncio.run_coroutine_threadsafe(self._route(path, self._trusts(query)), self._loop)
         try:
             return answer.result(RESPONSE_TIMEOUT)
         except TimeoutError:
             answer.cancel()
             return verdict("the daemon's loop does not answer")
 
-    async def _route(self, path: str) -> Response:
-        return await self._routes[path]()
+    def _trusts(self, query: str) -> bool:
+        """By the address that we listen on, never the caller's: a mesh's sidecar calls from loopback for anyone."""
+        if ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback:
+            return True
+        given = dict(urllib.parse.parse_qsl(query)).get(read_key.PARAMETER, "")
+        return bool(given) and hmac.compare_digest(given.encode(), self._key)
+
+    async def _route(self, path: str, trusted: bool) -> Response:
+        return await self._routes[path](trusted)
 
 
 class HttpServer:
     """Serves GET and HEAD on a few fixed paths."""
 
-    def __init__(self, address: tuple[str, int], routes: Mapping[str, Callable[[], Awaitable[Response]]]) -> None:
+    def __init__(self, address: tuple[str, int], routes: _Routes, key: str) -> None:
+        self._key = key
         self._address = address
         self._routes = routes
         self._server: _Server | None = None
@@ -165,7 +178,7 @@ class HttpServer:
             everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
             found = await asyncio.get_running_loop().getaddrinfo(host or everywhere, port, type=socket.SOCK_STREAM)
             family, *_, address = min(found)  # IPv4, for a name that has both
-            self._server = _Server(family, address, self._routes)
+            self._server = _Server(family, address, self._routes, self._key)
             self.coverage = Coverage("http", "working")
         except OSError as error:
             self.coverage = Coverage("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")

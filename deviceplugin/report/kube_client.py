@@ -14,6 +14,7 @@ _REPEATS_WITHIN = 600.0
 
 # The generated models would cost 10 MiB for the sake of two small documents.
 _Event = create_namespaced_resource("", "v1", "Event", "events")
+_Pod = create_namespaced_resource("", "v1", "Pod", "pods")
 
 
 class Rejected(Exception):
@@ -80,6 +81,10 @@ class KubeClient:
 
     def labels(self) -> dict[str, str] | None:
         return self._patch_node({}, dry_run=True)
+
+    def annotate_pod(self, namespace: str, name: str, annotations: dict[str, str]) -> None:
+        """Through its status, a right that cannot change what the pod runs."""
+        self._client.patch(_Pod.Status, name, {"metadata": {"annotations": annotations}}, namespace=namespace)
 
     def _patch_node(self, patch: dict[str, object], dry_run: bool = False) -> dict[str, str] | None:
         metadata = patch_node_status(self._client, self._node, patch, dry_run).get("metadata")

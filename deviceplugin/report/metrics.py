@@ -1,17 +1,17 @@
 """Prometheus metrics. Series of devices are made from the inventory at each scrape, and so go with them."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import prometheus_client as prometheus
-from msgspec.structs import astuple
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from deviceplugin import __version__
 from deviceplugin.cards.record import Card
-from deviceplugin.model import Coverage, Identity, Inventory
+from deviceplugin.model import Coverage, Holder, Identity, Inventory
 from deviceplugin.report.changes import Transition
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.text import printable
@@ -20,6 +20,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _REPAIR_OUTCOMES = ("succeeded", "failed", "dry-run")
 
+_IDENTITY = "model slot pcie_serial board_serial uuid part_number vbios driver_version"
+_identity_labels = operator.attrgetter(*_IDENTITY.split())
 _Rows = Iterable[tuple[Sequence[object], float]]
 
 
@@ -43,14 +45,23 @@ def _family(name: str, meaning: str, labels: str, rows: _Rows) -> Metric:
 
 
 class _Scrape(Collector):
-    def __init__(self, view: View, transitions: Counter[tuple[str, bool]], registrations: Counter[str]) -> None:
+    def __init__(
+        self, view: View, transitions: Counter[tuple[str, bool]], registrations: Counter[str], trusted: bool
+    ) -> None:
         self._view = view
+        self._trusted = trusted
         self._transitions = transitions
         self._registrations = registrations
 
     def collect(self) -> Iterator[Metric]:
         yield from self._devices()
         yield from self._daemon()
+
+    def _names(self, holder: Holder) -> tuple[str | None, ...]:
+        return (holder.namespace, holder.pod, holder.vm) if self._trusted else (None, None, None)
+
+    def _identity(self, identity: Identity) -> Sequence[str | None]:
+        return _identity_labels(identity if self._trusted else Identity(identity.model, identity.slot))
 
     def _devices(self) -> Iterator[Metric]:
         inventory = self._view.inventory
@@ -77,7 +88,7 @@ class _Scrape(Collector):
             "device_holder",
             "1 for a device that a pod holds. Unless the source is pod-resources, it may be stale.",
             "resource device gpu holder_namespace holder_pod holder_vm source",
-            (((*key, held.namespace, held.pod, held.vm, held.source), 1) for o, key in offers if (held := o.holder)),
+            (((*key, *self._names(held), held.source), 1) for offer, key in offers if (held := offer.holder)),
         )
         yield _family(
             "health_transitions_total",
@@ -123,8 +134,8 @@ class _Scrape(Collector):
         yield _family(
             "card_info",
             "1 for each card, there or missing, with what could be read of its identity.",
-            " ".join(("gpu", *Identity.__struct_fields__)),
-            (((address, *astuple(identity)), 1) for address, identity in inventory.identities.items()),
+            f"gpu {_IDENTITY}",
+            (((address, *self._identity(identity)), 1) for address, identity in inventory.identities.items()),
         )
         yield _family("xids_total", "Xids seen, of any severity.", "gpu xid", self._view.xids.items())
 
@@ -204,7 +215,7 @@ class Metrics(Telemetry):
         for key in [key for key in self._transitions if key[0] not in inventory.offers]:
             del self._transitions[key]
 
-    def renderer(self, view: View) -> Callable[[], bytes]:
+    def renderer(self, view: View, trusted: bool) -> Callable[[], bytes]:
         """Call this on the loop, and what it returns on any thread."""
-        scrape = _Scrape(view, self._transitions.copy(), self._registrations.copy())
+        scrape = _Scrape(view, self._transitions.copy(), self._registrations.copy(), trusted)
         return lambda: prometheus.generate_latest(scrape) + prometheus.generate_latest(self._registry)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
+from deviceplugin.cards.census import as_device
 from deviceplugin.cards.node import Node
-from deviceplugin.cards.register import as_device
 from deviceplugin.config.schema import Config, Selector
 
 

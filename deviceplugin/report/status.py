@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from deviceplugin import __version__
 from deviceplugin.cards.record import Card
-from deviceplugin.config.cautions import cautions
 from deviceplugin.config.values import plain
 from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.inventory.engine import Engine
@@ -176,7 +175,7 @@ def describe(
         ],
         list(sources),
         [MdevType(*pair) for pair in sorted(types)],
-        cautions(engine.config),
+        [],
         [_card(card) for _, card in sorted(engine.cards.items())],
         list(tasks),
         engine.claims.sourceless,
@@ -208,7 +207,7 @@ def _card(card: Card) -> CardStatus:
         sorted(card.devices),
         sorted(held),
         [_finding(one, card.is_planned_work) for one in found],
-        known.identity if known else Identity(),
+        known.shown_identity if known else Identity(),
         known.served if known else None,
         known.bridge if known else None,
         timestamp(known.missing_since) if known and known.missing_since else None,

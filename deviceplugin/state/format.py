@@ -9,13 +9,14 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from deviceplugin.model import Device, Identity, TypeFacts
 from deviceplugin.reasons import REASONS
 from deviceplugin.state.salvage import salvage
 
 VERSION = 1
-
+_MAX_LABEL = 63
 # Never add to these: they are the reasons that release 0.1.0 accepts under `boot.faults`.
 _FIRST_REASONS = frozenset(
     """
@@ -102,6 +103,7 @@ class Boot(Struct):
 
     id: str = ""
     log_cursor: int = -1
+    log_time: int = -1  # of that record, in microseconds: syslog(2) gives no sequence numbers
     faults: list[Fault] = []
     inodes: dict[str, int] = {}
     flapping: list[Flapping] = []
@@ -146,6 +148,16 @@ class KnownCard(Struct, frozen=True):
     replaces: str | None = None  # the card that was here before
     replaced_at: float = 0.0
     served_in: str = ""  # the boot
+    maybe_swapped: bool = False  # it has been out of sight, and no serial or UUID has been read since
+    defects: dict[str, str] = {}  # by reason: what NVML said that no reset, reboot or other driver cures
+
+    @property
+    def shown_identity(self) -> Identity:
+        """What may have been a predecessor's is set apart."""
+        known = self.identity
+        if not self.maybe_swapped:
+            return known
+        return Identity(known.model, known.slot, unconfirmed=known.serial or (known.uuid and f"UUID {known.uuid}"))
 
 
 class HistoryEntry(Struct, frozen=True):
@@ -200,6 +212,18 @@ class State(Struct):
     last_listed: dict[str, dict[str, int]] = {}  # by card: how many devices of each resource
     dra_cards: set[str] = set()  # those that are served over DRA now, whatever the configuration wants
     dra_claims: dict[str, PreparedClaim] = {}  # by UID
+    dra_driver: str | None = None  # the name under which those were prepared
+
+    def enter_boot(self, boot_id: str) -> None:
+        """An ID that is empty, now or as saved, is unknown. That is no sign of a reboot, which clears every fault."""
+        if boot_id and self.boot.id and boot_id != self.boot.id:
+            self.boot = Boot(boot_id)
+        elif boot_id and not self.boot.id:
+            self.boot.id = boot_id
+            for key, card in self.cards.items():
+                self.cards[key] = replace(card, boot=card.boot or boot_id, served_in=card.served_in or boot_id)
+            for uid, claim in self.dra_claims.items():
+                self.dra_claims[uid] = replace(claim, boot=claim.boot or boot_id)
 
 
 class Opened(NamedTuple):
@@ -243,6 +267,9 @@ def open_records(content: bytes) -> Opened:
     faults = _with_later_faults(state.boot.faults, saved.get("boot"), left_out)
     state.boot.faults = [fault for fault in faults if fault.reason in REASONS]
     left_out += [f"the fault {fault.reason} on {fault.subject}" for fault in faults if fault.reason not in REASONS]
+    for uid, claim in state.dra_claims.items():
+        if len(claim.pod_claim_name or "") > _MAX_LABEL:  # a tenant's annotation, which release 0.1.0 saved unchecked
+            state.dra_claims[uid] = replace(claim, pod_claim_name=None)
     return Opened(state, left_out, version)
 
 

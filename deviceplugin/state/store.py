@@ -15,7 +15,7 @@ from deviceplugin.text import cause, some
 _log = logging.getLogger(__name__)
 
 FILE_NAME = "state.json"
-_MAX_SIZE = 64 << 20
+_MAX_SIZE = 1 << 30
 _REST = 0.25  # between writes, whatever a tenant makes the kernel log
 
 

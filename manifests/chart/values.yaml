@@ -18,20 +18,31 @@ config:
 # A `dra` key in a configuration adds DRA's mounts, rights and DeviceClasses; see docs/dra.md. This names the driver.
 draDriver: kubevirt-gpu.internal
 
-# For vGPU hosts, provisioning and repair: the kernel log, /dev/nvidia*, writable sysfs and the driver's root.
+# For vGPU hosts, provisioning and repair: the node's processes, /dev/nvidia*, writable sysfs and the driver's root.
 privileged: false
 # With `privileged`: / for a driver installed on the node, /run/nvidia/driver for the GPU Operator's.
 driverRoot: /
 
+# The kubelet's --root-dir, such as /var/lib/k0s/kubelet.
 kubeletRoot: /var/lib/kubelet
+# --root-dir does not move this. Only a kubelet that was patched, or that runs in a container, has it elsewhere.
+devicePluginDir: /var/lib/kubelet/device-plugins
+# It must be writable, and last through a reboot.
 stateDir: /var/lib/kubevirt-gpu-plugin
+# For DRA: a directory from which the container runtime reads CDI files.
+cdiDir: /var/run/cdi
+# For DRA: the directory of the runtime's configuration, such as /etc/containerd, /etc/crio or
+# /var/lib/rancher/k3s/agent/etc/containerd. If it is set, the plugin reads it to check that CDI is on.
+runtimeConfigDir: ""
+# Where SELinux is enforcing, a type that may use the kubelet's sockets: spc_t. `openshift` implies that.
+seLinuxType: ""
 httpPort: 9449
 
-# Events and the Node condition.
+# Events, the Node condition, and the key by which `kubectl gpus` and Prometheus read each pod.
 kubeApi: true
-# Confines each pod to its own Node and our condition. Needs Kubernetes 1.30.
+# Confines each pod to its own Node, our condition and its own key. Needs Kubernetes 1.30.
 admissionPolicy: true
-# A SecurityContextConstraints, and an SELinux type that may use the kubelet's sockets.
+# A SecurityContextConstraints.
 openshift: false
 # A PodMonitor, alert rules and a Grafana dashboard. Needs the Prometheus Operator.
 monitoring: false

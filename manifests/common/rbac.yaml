@@ -30,3 +30,28 @@ subjects:
   - kind: ServiceAccount
     name: kubevirt-gpu-plugin
     namespace: "kubevirt-gpu-plugin"
+---
+# Each pod writes its read key in an annotation on itself. This right cannot change what a pod runs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kubevirt-gpu-plugin
+  namespace: "kubevirt-gpu-plugin"
+rules:
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: kubevirt-gpu-plugin
+  namespace: "kubevirt-gpu-plugin"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: kubevirt-gpu-plugin
+subjects:
+  - kind: ServiceAccount
+    name: kubevirt-gpu-plugin
+    namespace: "kubevirt-gpu-plugin"

@@ -32,19 +32,22 @@ spec:
           operator: Exists
       containers:
         - name: plugin
-          image: "localhost/kubevirt-gpu-plugin:0.1.0"
+          image: "localhost/kubevirt-gpu-plugin:0.2.0"
           imagePullPolicy: IfNotPresent
           # Variables, not arguments, so that commands run with `kubectl exec` see them too.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            # The plugin writes this annotation itself, unless podAnnotations has it.
+            - {name: DEVICEPLUGIN_READ_KEY, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['kubevirt-gpu-plugin/read-key']"}}}
             - {name: DEVICEPLUGIN_DEV_DIR, value: /host/dev}
             - {name: DEVICEPLUGIN_STATE_DIR, value: /var/lib/kubevirt-gpu-plugin}
             - {name: DEVICEPLUGIN_CONFIG, value: /etc/kubevirt-gpu-plugin/config.yaml}
             - {name: DEVICEPLUGIN_HTTP_ADDRESS, value: ":9449"}
             - {name: DEVICEPLUGIN_KUBE_API, value: "true"}
             - {name: DEVICEPLUGIN_DRA_DRIVER, value: "kubevirt-gpu.internal"}
-            - {name: DEVICEPLUGIN_CDI_DIR, value: /var/run/cdi}
+            - {name: DEVICEPLUGIN_CDI_DIR, value: "/var/run/cdi"}
           ports:
             - {name: http, containerPort: 9449}
           livenessProbe:
@@ -67,7 +70,7 @@ spec:
             runAsUser: 0  # the kubelet's sockets are root's
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL], add: [SYSLOG]}  # to read Xids in the kernel log
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
@@ -78,8 +81,9 @@ spec:
             # without privilege, and the host's shared memory is covered up.
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: nothing, mountPath: /host/dev/shm, readOnly: true}
+            # Even without DRA, so that the claims of an earlier revision can end after a rollback.
             - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
-            - {name: cdi, mountPath: /var/run/cdi}
+            - {name: cdi, mountPath: "/var/run/cdi"}
       volumes:
         - {name: device-plugins, hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}}
         - {name: pod-resources, hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}}
@@ -87,5 +91,5 @@ spec:
         - {name: config, configMap: {name: kubevirt-gpu-plugin, optional: true}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: nothing, emptyDir: {}}
-        - {name: plugins-registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: Directory}}
-        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: plugins-registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}}
+        - {name: cdi, hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}}

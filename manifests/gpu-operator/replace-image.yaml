@@ -1,8 +1,9 @@
-# Runs this plugin in the GPU Operator's own DaemonSet.
-#   kubectl patch clusterpolicy cluster-policy --type merge --patch-file replace-image.yaml
+# Runs this plugin in the GPU Operator's own DaemonSet, where Helm does not own the ClusterPolicy, as on OpenShift.
+#   kubectl patch clusterpolicy NAME --type merge --patch-file replace-image.yaml
+# If Helm installed the Operator, a patch breaks its next upgrade. Put what is under `spec` in its values instead.
 spec:
   sandboxDevicePlugin:
     enabled: true
     repository: localhost  # your registry
     image: kubevirt-gpu-plugin
-    version: 0.1.0
+    version: 0.2.0

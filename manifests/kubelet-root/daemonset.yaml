@@ -32,12 +32,15 @@ spec:
           operator: Exists
       containers:
         - name: plugin
-          image: "localhost/kubevirt-gpu-plugin:0.1.0"
+          image: "localhost/kubevirt-gpu-plugin:0.2.0"
           imagePullPolicy: IfNotPresent
           # Variables, not arguments, so that commands run with `kubectl exec` see them too.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            # The plugin writes this annotation itself, unless podAnnotations has it.
+            - {name: DEVICEPLUGIN_READ_KEY, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['kubevirt-gpu-plugin/read-key']"}}}
             - {name: DEVICEPLUGIN_DEV_DIR, value: /host/dev}
             - {name: DEVICEPLUGIN_STATE_DIR, value: /var/lib/kubevirt-gpu-plugin}
             - {name: DEVICEPLUGIN_CONFIG, value: /etc/kubevirt-gpu-plugin/config.yaml}
@@ -65,7 +68,7 @@ spec:
             runAsUser: 0  # the kubelet's sockets are root's
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL], add: [SYSLOG]}  # to read Xids in the kernel log
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
@@ -76,10 +79,13 @@ spec:
             # without privilege, and the host's shared memory is covered up.
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: nothing, mountPath: /host/dev/shm, readOnly: true}
+            # Even without DRA, so that the claims of an earlier revision can end after a rollback.
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
       volumes:
-        - {name: device-plugins, hostPath: {path: "/var/lib/k0s/kubelet/device-plugins", type: Directory}}
+        - {name: device-plugins, hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}}
         - {name: pod-resources, hostPath: {path: "/var/lib/k0s/kubelet/pod-resources", type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: "/var/lib/kubevirt-gpu-plugin", type: DirectoryOrCreate}}
         - {name: config, configMap: {name: kubevirt-gpu-plugin, optional: true}}
         - {name: dev, hostPath: {path: /dev, type: Directory}}
         - {name: nothing, emptyDir: {}}
+        - {name: plugins-registry, hostPath: {path: "/var/lib/k0s/kubelet/plugins_registry", type: DirectoryOrCreate}}

@@ -5,6 +5,7 @@ kind: SecurityContextConstraints
 metadata:
   name: kubevirt-gpu-plugin
 users: ["system:serviceaccount:kubevirt-gpu-plugin:kubevirt-gpu-plugin"]
+allowedCapabilities: [SYSLOG]
 allowHostDirVolumePlugin: true
 allowHostIPC: false
 allowHostNetwork: false

@@ -33,12 +33,15 @@ spec:
           operator: Exists
       containers:
         - name: plugin
-          image: "localhost/kubevirt-gpu-plugin:0.1.0"
+          image: "localhost/kubevirt-gpu-plugin:0.2.0"
           imagePullPolicy: IfNotPresent
           # Variables, not arguments, so that commands run with `kubectl exec` see them too.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            # The plugin writes this annotation itself, unless podAnnotations has it.
+            - {name: DEVICEPLUGIN_READ_KEY, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['kubevirt-gpu-plugin/read-key']"}}}
             - {name: DEVICEPLUGIN_DEV_DIR, value: /host/dev}
             - {name: DEVICEPLUGIN_STATE_DIR, value: /var/lib/kubevirt-gpu-plugin}
             - {name: DEVICEPLUGIN_CONFIG, value: /etc/kubevirt-gpu-plugin/config.yaml}
@@ -78,6 +81,8 @@ spec:
             - {name: nothing, mountPath: /host/dev/shm, readOnly: true}
             - {name: sys, mountPath: /sys}
             - {name: driver, mountPath: /host/driver, readOnly: true, mountPropagation: HostToContainer}
+            # Even without DRA, so that the claims of an earlier revision can end after a rollback.
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
       volumes:
         - {name: device-plugins, hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}}
         - {name: pod-resources, hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}}
@@ -87,3 +92,4 @@ spec:
         - {name: nothing, emptyDir: {}}
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: driver, hostPath: {path: "/", type: DirectoryOrCreate}}
+        - {name: plugins-registry, hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}}

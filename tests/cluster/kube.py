@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 from deviceplugin import __version__
 from tests.rig import eventually
@@ -77,6 +79,16 @@ def sim(*arguments):
 
 def configure(text):
     kubectl("patch", "-n", NAMESPACE, "configmap", PLUGIN, "-p", json.dumps({"data": {"config.yaml": text}}))
+
+
+def restart_kubelet(flags=""):
+    Path("/run/k8s/kubelet.flags").write_text(flags)
+    os.kill(int(Path("/run/k8s/kubelet.pid").read_text()), signal.SIGTERM)
+
+
+def doctor(namespace=NAMESPACE):
+    said = attempt("exec", "-n", namespace, f"ds/{PLUGIN}", "--", "deviceplugin", "doctor", "-o", "json").stdout
+    return {one["check"]: one for one in json.loads(said or '{"results": []}')["results"]}
 
 
 class Launcher:

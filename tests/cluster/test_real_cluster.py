@@ -2,13 +2,14 @@
 
 import json
 import os
-import signal
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
+from deviceplugin import read_key
 from tests.alerts import assert_firing
 from tests.cluster import kube
 from tests.cluster.kube import IMAGE, NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, sim, soon
@@ -16,6 +17,7 @@ from tests.cluster.old_plugin import old_plugin
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q
 
 SIM = Path("/var/lib/gpu-simulator")
+CAP_SYSLOG = 34
 TRUSTING = "timings: {kubeletWarmUp: 3s}\n"
 
 
@@ -46,7 +48,8 @@ def test_the_default_is_ready_on_a_node_with_no_gpu_and_no_vfio():
     kubectl("apply", "-k", "manifests/default")
     rolled_out()
     assert "reason=no-gpu" in plugin_log() and "reason=no-vfio" in plugin_log()
-    assert "CapEff:\t0000000000000000" in kube.in_plugin("cat", "/proc/1/status")
+    assert f"CapEff:\t{1 << CAP_SYSLOG:016x}" in kube.in_plugin("cat", "/proc/1/status")
+    assert "nor call syslog(2)" in plugin_log(), "the lab must keep its pods off this machine's log"
     assert "source=uevents" not in plugin_log()
     soon(condition, ("True", "NoDevices"))
 
@@ -206,10 +209,55 @@ def test_the_fleet_view_with_the_real_kubectl(tmp_path):
 
     kubectl("create", "role", "viewer", "-n", NAMESPACE, "--verb=get,list", "--resource=pods,pods/proxy")
     kubectl("create", "rolebinding", "viewer", "-n", NAMESPACE, "--role=viewer", "--user=viewer")
-    soon(lambda: T4 in gpus("--as=viewer").stdout)
+    soon(lambda: "seen" in gpus("--as=viewer", "holders").stdout)
     assert "orbidden" in gpus("--as=viewer", "uncordon", "--node", NODE, HOST_A).stderr
     assert "forbidden" in gpus("--as=nobody").stderr
     assert gpus("uncordon", "--node", NODE, HOST_A).returncode == 0
+
+
+def test_prometheus_learns_of_vms_by_the_pod_monitors_relabelling(tmp_path):
+    """Debian's Prometheus has no Kubernetes discovery, so the pod's labels are made as that makes them."""
+    Launcher("scraped", T4).running()
+    pod, (monitor, *_) = kube.plugin_pod(), yaml.safe_load_all(Path("manifests/monitoring/monitoring.yaml").read_text())
+    annotations = pod["metadata"]["annotations"].items()
+    labels = {"__meta_kubernetes_pod_annotation_" + re.sub(r"\W", "_", key): value for key, value in annotations}
+    renamed = {"sourceLabels": "source_labels", "targetLabel": "target_label"}
+    rules = monitor["spec"]["podMetricsEndpoints"][0]["relabelings"]
+    job = {
+        "job_name": "pods",
+        "scrape_interval": "1s",
+        "static_configs": [{"targets": [f"{pod['status']['podIP']}:9449"], "labels": labels}],
+        "relabel_configs": [{renamed.get(key, key): value for key, value in rule.items()} for rule in rules],
+    }
+    (tmp_path / "config").write_text(json.dumps({"scrape_configs": [job]}))
+    flags = (
+        f"--config.file={tmp_path}/config",
+        f"--storage.tsdb.path={tmp_path}",
+        "--web.listen-address=127.0.0.1:9090",
+    )
+    query = ["curl", "-s", "http://127.0.0.1:9090/api/v1/query?query=deviceplugin_device_holder"]
+    with subprocess.Popen(["prometheus", *flags], stderr=subprocess.DEVNULL) as prometheus:
+        try:
+            soon(
+                lambda: (
+                    '"holder_vm":"scraped"' in subprocess.run(query, capture_output=True, text=True, check=False).stdout
+                )
+            )
+        finally:
+            prometheus.kill()
+
+
+def test_the_users_token_does_not_pass_through_the_pod_proxy():
+    echo = (
+        "import http.server as h\n"
+        "class Echo(h.BaseHTTPRequestHandler):\n"
+        "  def do_GET(self): self.send_response(200); self.end_headers(); self.wfile.write(bytes(self.headers))\n"
+        "h.HTTPServer(('', 9449), Echo).serve_forever()"
+    )
+    kubectl("run", "echo", f"--image={IMAGE}", "--command", "--", "python", "-c", echo)
+    headers = soon(lambda: kubectl("get", "--raw", "/api/v1/namespaces/default/pods/echo:9449/proxy/status"))
+    assert "User-Agent" in headers and "authorization" not in headers.lower()
+    kubectl("delete", "pod", "echo", "--grace-period=1")
 
 
 def test_a_selector_follows_the_nodes_labels_with_no_right_to_read_nodes():
@@ -234,7 +282,7 @@ def test_the_plugins_token_can_do_nothing_else():
     def as_plugin(*arguments, stdin=None):
         return kube.attempt("--token", token, *arguments, stdin=stdin).stderr
 
-    def patch(node, body):
+    def patch(node, body, kind="nodes"):
         """Through the raw API, because kubectl would first get the Node."""
         command = ["curl", "-s", "--cacert", "/run/k8s/cert.pem", "-X", "PATCH", "-d", json.dumps(body)]
         command += [
@@ -243,7 +291,7 @@ def test_the_plugins_token_can_do_nothing_else():
             "-H",
             "Content-Type: application/strategic-merge-patch+json",
         ]
-        answer = subprocess.check_output([*command, f"https://10.99.0.1/api/v1/nodes/{node}/status?dryRun=All"])
+        answer = subprocess.check_output([*command, f"https://10.99.0.1/api/v1/{kind}/{node}/status?dryRun=All"])
         return json.loads(answer).get("message", "allowed")
 
     ours = {"status": {"conditions": [{"type": "GPUDevicesHealthy", "status": "Unknown"}]}}
@@ -256,6 +304,17 @@ def test_the_plugins_token_can_do_nothing_else():
         {"metadata": {"labels": {"trusted": "yes"}}},
     ):
         assert "only the GPUDevicesHealthy condition" in patch(NODE, body)
+    pods, own = f"namespaces/{NAMESPACE}/pods", kube.plugin_pod()["metadata"]["name"]
+    (other,) = get("pods", "-n", NAMESPACE, "-l", "app.kubernetes.io/name=gpu-simulator")["items"]
+    key = {"metadata": {"annotations": {read_key.ANNOTATION: "another"}}}
+    assert patch(own, key, pods) == "allowed"
+    assert "only its own pod" in patch(other["metadata"]["name"], key, pods)
+    for body in (
+        {"metadata": {"annotations": {"other": "yes"}}},
+        {"metadata": {"labels": {"trusted": "yes"}}},
+        {"status": {"message": "forged"}},
+    ):
+        assert "only its read key" in patch(own, body, pods)
     forged = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "forged"}}
     forged |= {"involvedObject": {"kind": "Node", "name": "neighbour"}, "source": {"component": PLUGIN, "host": NODE}}
     assert "only its own events" in as_plugin("create", "-f", "-", stdin=json.dumps(forged))
@@ -271,7 +330,7 @@ def test_a_running_pod_survives_a_kubelet_restart_a_killed_plugin_and_a_rolling_
         return plugin_log().count(f"registered resource={T4}")
 
     before = registrations()
-    os.kill(int(Path("/run/k8s/kubelet.pid").read_text()), signal.SIGTERM)
+    kube.restart_kubelet()
     soon(lambda: registrations() > before)
 
     plugin = kube.plugin_pod()["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
@@ -334,6 +393,10 @@ def test_the_privileged_variant_starts_and_sees_the_driver_root():
     kubectl("label", "node", NODE, "nvidia.com/gpu.deploy.sandbox-device-plugin=true")
     kubectl("apply", "-k", "manifests/beside-operator")
     rolled_out()
+    assert (
+        kube.in_plugin("sh", "-c", "test -w /sys/bus/pci/rescan || test -w /proc/sys/kernel/panic || echo no") == "no\n"
+    )
+    assert "nor call syslog(2)" in plugin_log()
     os.mkdir("/run/nvidia/driver")
     subprocess.run("mount -t tmpfs tmpfs /run/nvidia/driver; touch /run/nvidia/driver/loaded", shell=True, check=True)
     assert kube.in_plugin("sh", "-c", "ls $DEVICEPLUGIN_DRIVER_ROOT") == "loaded\n"

@@ -1,18 +1,21 @@
 """The ways to install and upgrade. These follow test_real_cluster.py, whose simulated node they use."""
 
 import json
+import os
 import shutil
 import subprocess
 
-import yaml
-
+from deviceplugin import __version__
+from tests import releases
 from tests.cluster import kube
 from tests.cluster.kube import NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, soon
-from tests.compat.conftest import RELEASES
-from tests.rig import GPU_A, GPU_B, H100, L40S_4Q, T4, T4_2Q
+from tests.rig import GPU_A, GPU_B, H100, HOST_B, L40S_4Q, T4, T4_2Q
 
 ON_THE_SIMULATOR = {
-    "extraEnv": [{"name": "DEVICEPLUGIN_ROOT", "value": "/sim"}],
+    "extraEnv": [
+        {"name": "DEVICEPLUGIN_ROOT", "value": "/sim"},
+        {"name": "DEVICEPLUGIN_KERNEL_LOG", "value": "/sim/kmsg"},
+    ],
     "extraVolumes": [{"name": "sim", "hostPath": {"path": "/var/lib/gpu-simulator"}}],
     "extraVolumeMounts": [{"name": "sim", "mountPath": "/sim", "readOnly": True}],
 }
@@ -35,7 +38,8 @@ def overlay(directory, base, **kustomization):
 def remove_the_plugin():
     kubectl("delete", "-n", NAMESPACE, f"ds/{PLUGIN}", "--cascade=foreground", "--ignore-not-found")
     kinds = "clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding"
-    kubectl("delete", kinds, PLUGIN, "--ignore-not-found")
+    kubectl("delete", kinds, PLUGIN, f"{PLUGIN}-read-key", "--ignore-not-found")
+    kubectl("delete", "-n", NAMESPACE, "role,rolebinding", PLUGIN, "--ignore-not-found")
 
 
 def remove_the_plugin_and_its_state():
@@ -54,19 +58,41 @@ def test_the_admission_policy_follows_a_kustomize_namespace_and_prefix(tmp_path)
     kubectl("delete", "-k", tmp_path, "--wait=false")
 
 
-def test_the_released_chart_upgrades_and_splits_into_node_groups_under_a_running_pod(tmp_path):
-    subprocess.run(f"git archive {RELEASES['0.1.0']} manifests | tar -x -C {tmp_path}", shell=True, check=True)
-    helm("install", "first", tmp_path / "manifests/chart", "--set=namespace=gpus")
-    # That chart has no values for extra volumes.
-    patch = yaml.safe_load((tmp_path / "manifests/simulated/plugin.yaml").read_text())["spec"]
-    del patch["template"]["spec"]["nodeSelector"]
-    kubectl("patch", "-n", "gpus", f"ds/{PLUGIN}", "-p", json.dumps({"spec": patch}))
+def versions():
+    return [row["version"] for row in json.loads(gpus("nodes", "-o", "json").stdout or '{"nodes": []}')["nodes"]]
+
+
+def asked_by(stranger, route):
+    (pod,) = get("pods", "-n", "gpus")["items"]
+    request = f"c = HTTPConnection('{pod['status']['podIP']}', 9449); c.request('GET', '{route}'); r = c.getresponse()"
+    return stranger.run(f'python -c "from http.client import *; {request}; print(r.status, r.read().decode())"')
+
+
+def test_the_released_chart_upgrades_and_splits_into_node_groups_under_a_running_pod():
+    defaults = {"namespace": "gpus", **ON_THE_SIMULATOR}
+    helm("install", "first", f"{os.environ['STATE']}/released/manifests/chart", "-f", "-", values=defaults)
     rolled_out("gpus")
+    soon(versions, [releases.LAST_VERSION])
     expect(T4, 2, 2)
     launcher = Launcher("upgraded", T4).running()
     container = launcher.status()["containerStatuses"][0]["containerID"]
-    helm("upgrade", "first", "manifests/chart", "--set=namespace=gpus,podAnnotations.rolled=once")
+    stranger = Launcher("stranger", "cpu", "1m").running()
+    assert gpus("cordon", "--node", NODE, HOST_B, "--reason", "our secret").returncode == 0
+    soon(lambda: all(word in asked_by(stranger, "/status") for word in ("upgraded", "our secret")))
+
+    helm("upgrade", "first", "manifests/chart", "-f", "-", values=defaults)
     rolled_out("gpus")
+    soon(versions, [__version__])
+    soon(lambda: "upgraded" in gpus("holders").stdout)
+    answers = {route: asked_by(stranger, route) for route in ("/status", "/rules", "/metrics", "/healthz", "/readyz")}
+    assert [text[:3] for text in answers.values()] == ["403", "403", "200", "200", "200"]
+    assert not any(word in text for text in answers.values() for word in ("upgraded", "our secret"))
+    assert gpus("uncordon", "--node", NODE, HOST_B).returncode == 0
+    (free,) = {GPU_A, GPU_B} - {launcher.device_ids()}
+    for change, allocatable in ((("remove", free), 1), (("rescan",), 2)):
+        kube.sim(*change)
+        expect(T4, 2, allocatable)
+    assert launcher.status()["containerStatuses"][0]["containerID"] == container
 
     kubectl("label", "node", NODE, "kind=t4")
     groups = {"t4": {"nodeSelector": {"kind": "t4"}, "config": {"aliases": {T4: "grouped"}}}}

@@ -1,8 +1,6 @@
 """DRA with the real scheduler, kubelet and containerd. These come last, and make a node of their own."""
 
 import json
-import os
-import signal
 import subprocess
 from pathlib import Path
 
@@ -12,11 +10,11 @@ import yaml
 from deviceplugin.config.settings import DRA_DRIVER
 from deviceplugin.sim.presets import vgpu_id
 from tests.cluster import kube
-from tests.cluster.kube import MINOR, NAMESPACE, NODE, PLUGIN, Launcher, get, gpus, kubectl, sim, soon
+from tests.cluster.kube import MINOR, NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, sim, soon
 from tests.cluster.test_real_cluster import condition, events, group_of
 from tests.cluster.test_rollouts import ON_THE_SIMULATOR, helm, overlay, remove_the_plugin_and_its_state, rolled_out
 from tests.kubevirt_reader import BASE, device_for
-from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4
+from tests.rig import GPU_A, GPU_B, H100, HOST_A, HOST_B, T4
 
 pytestmark = pytest.mark.skipif(MINOR < 34, reason="DRA needs Kubernetes 1.34")
 
@@ -66,14 +64,12 @@ def test_the_chart_serves_the_selected_cards(tmp_path):
     use_preset(tmp_path, "mixed")
     config = {"dra": [{"address": "*"}], "nvml": "off", "timings": {"kubeletWarmUp": "3s"}}
     values = {"createNamespace": False, "config": config, **ON_THE_SIMULATOR}
-    helm("install", "dra", "manifests/chart", "-f", "-", values=values)
+    helm("install", "dra", "manifests/chart", "-f", "-", values=values | {"config": None})  # to roll back to
+    helm("upgrade", "dra", "manifests/chart", "-f", "-", values=values)
     rolled_out(NAMESPACE)
     soon(lambda: len(in_slices()), 8)
     soon(lambda: get("node", NODE)["status"]["allocatable"][T4], "0")
-    said = json.loads(
-        kube.attempt("exec", "-n", NAMESPACE, f"ds/{PLUGIN}", "--", "deviceplugin", "doctor", "-o", "json").stdout
-    )
-    assert "containerd://1.7" in next(one["evidence"] for one in said["results"] if one["check"] == "cdi")
+    assert get("node", NODE)["status"]["nodeInfo"]["containerRuntimeVersion"] in kube.doctor()["cdi"]["evidence"]
 
 
 @pytest.mark.parametrize("kind", ["passthrough", "mdev", "sriov-vgpu"])
@@ -108,7 +104,7 @@ def test_a_running_pod_survives_a_kubelet_restart_a_killed_plugin_and_a_rolling_
     claim = claim_for("survivor", "passthrough")
     launcher = Launcher("survivor", claim=claim).running()
     container, before = launcher.status()["containerStatuses"][0]["containerID"], get("resourceslices")["items"][0]
-    os.kill(int(Path("/run/k8s/kubelet.pid").read_text()), signal.SIGTERM)
+    kube.restart_kubelet()
     soon(lambda: get("resourceslices")["items"][0]["metadata"]["uid"] != before["metadata"]["uid"])
     plugin = kube.plugin_pod()["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
     subprocess.run(["ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", plugin], check=True)
@@ -168,3 +164,16 @@ def test_two_gpus_are_matched_on_one_pcie_root(tmp_path):
     launcher = Launcher("pair", claim=claim).running()
     pair = sorted(device_in(launcher, claim, request)[5:7] for request in ("first", "second"))
     assert pair in (["41", "44"], ["86", "87"], ["bb", "be"])
+
+
+def test_a_rollback_to_before_dra_lets_pods_end_and_gives_the_cards_back():
+    kube.in_plugin("deviceplugin", "uncordon", "0000:12:00.0")
+    claim = claim_for("last", "passthrough", 'own.physicalGpu == "0000:41:00.0"')
+    launcher = Launcher("last", claim=claim).running()
+    helm("rollback", "dra", "1", "--force-conflicts")
+    soon(in_slices, set())
+    expect(H100, 7, 7)
+    assert launcher.status()["phase"] == "Running"
+    launcher.delete()
+    expect(H100, 8, 8)
+    helm("uninstall", "dra")

@@ -1,4 +1,4 @@
-"""Each test here runs once for each release, which is taken from git."""
+"""Releases, taken from git."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-RELEASES = {"0.1.0": "da38af7"}
+from tests import releases
 
 
 class Release:
@@ -22,14 +22,23 @@ class Release:
         rig.environment |= self.environment
 
 
-@pytest.fixture(scope="session", params=RELEASES.values(), ids=RELEASES)
-def released(request, tmp_path_factory):
-    archive = subprocess.run(["git", "archive", request.param], capture_output=True, check=False)
-    assert archive.returncode == 0, f"commit {request.param} is not here; in a shallow clone, run git fetch --unshallow"
+def _unpack(commit, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", commit], capture_output=True, check=False)
+    assert archive.returncode == 0, f"commit {commit} is not here; in a shallow clone, run git fetch --unshallow"
     release = Release(tmp_path_factory.mktemp("released"))
     subprocess.run(["tar", "-x", "-C", release.tree], input=archive.stdout, check=True)
     assert release.python("-c", "import deviceplugin; print(deviceplugin.__file__)").startswith(str(release.tree))
     return release
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return _unpack(releases.LAST, tmp_path_factory)
+
+
+@pytest.fixture(scope="session", params=releases.ALL)
+def any_release(request, tmp_path_factory):
+    return _unpack(request.param, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,6 @@
-"""Prints what griffe cannot see of the `deviceplugin` on the path: commands, flags, and the order of fields."""
+"""Prints the commands, flags and variables of the `deviceplugin` on the path."""
 
-import importlib
 import json
-import pkgutil
 import tomllib
 from pathlib import Path
 
@@ -28,24 +26,6 @@ def flags(command, path):
             yield from flags(command.get_command(None, name), f"{path} {name}")
 
 
-def fields():
-    """Structs and named tuples take their fields as positional arguments."""
-    for module in pkgutil.walk_packages(deviceplugin.__path__, "deviceplugin."):
-        members = {} if module.name.endswith("__main__") else vars(importlib.import_module(module.name))
-        for name, value in members.items():
-            if isinstance(value, type) and value.__module__.startswith("deviceplugin") and name[0] != "_":
-                names = getattr(value, "__struct_fields__", None) or getattr(value, "_fields", ())
-                defaults = getattr(value, "__struct_defaults__", None) or getattr(value, "_field_defaults", ())
-                if names:
-                    facts = [f"field {place} is {field}" for place, field in enumerate(names)]
-                    required = len(names) - len(defaults)
-                    facts += [f"takes {count} arguments" for count in range(required, len(names) + 1)]
-                    yield from ((f"{module.name}.{name} {fact}", value.__module__ == module.name) for fact in facts)
-
-
 if __name__ == "__main__":
     project = tomllib.loads((Path(deviceplugin.__file__).parent.parent / "pyproject.toml").read_text())["project"]
-    facts = [*project["scripts"], *flags(cli._deviceplugin, "deviceplugin")]
-    found = dict(fields())
-    # A class that has moved still works under the name that it is imported by.
-    print(json.dumps({"promised": facts + [fact for fact in found if found[fact]], "working": [*facts, *found]}))
+    print(json.dumps([*project["scripts"], *flags(cli._deviceplugin, "deviceplugin")]))

@@ -1,5 +1,7 @@
 """A release's chart values and kustomizations still give what they gave. Needs helm and kubectl."""
 
+import re
+
 import yaml
 
 from tests.manifests.test_manifests import objects, output
@@ -21,10 +23,24 @@ CHANGED = {
     "nodeSelector": {"gpu": "yes"},
     "tolerations": [{"operator": "Exists"}],
     "resources": {"limits": {"memory": "1Gi"}},
+    "createNamespace": False,
+    "nameOverride": "second",
+    "draDriver": "gpus.example.com",
+    **{key: {"a": "b"} for key in ("podMonitorLabels", "ruleLabels", "labels", "annotations")},
+    **{key: {"a": "b"} for key in ("podLabels", "podAnnotations")},
+    "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}},
+    "updateStrategy": {"type": "OnDelete"},
+    "priorityClassName": "high",
+    "extraEnv": [{"name": "A", "value": "b"}],
+    "extraVolumes": [{"name": "a", "emptyDir": {}}],
+    "extraVolumeMounts": [{"name": "a", "mountPath": "/a"}],
+    "nodeGroups": {"a": {"nodeSelector": {"a": "b"}, "config": {"vfioNodes": "cdev"}}},
 }
 
-# The first left the policy off in another namespace. The second could make only one preset.
-CORRECTED = ("request.userInfo.username ==", "test -d /sim/sys ||")
+# As CHANGELOG.md says: the version, a device-plugins that never existed, an empty configuration, and a mount's type.
+CORRECTED = re.compile(
+    r".*:0\.1\.0$|.*(/data|/k0s)/kubelet/device-plugins$|.*'config.yaml', ''\)$|.*registry.*'Directory'\)$"
+)
 
 
 def facts(value, path=()):
@@ -34,17 +50,17 @@ def facts(value, path=()):
     elif isinstance(value, list):
         inner = ((item.get("name") if isinstance(item, dict) else None, item) for item in value)
     else:
-        return set() if str(value).startswith(CORRECTED) else {(*path, value)}
+        return set() if CORRECTED.match(str(value)) or CORRECTED.match(str((*path, value))) else {(*path, value)}
     return {fact for key, item in inner for fact in facts(item, (*path, key))}
 
 
 def test_each_released_value_renders_what_it_did(released, current, tmp_path):
     assert CHANGED.keys() == yaml.safe_load((released.tree / "manifests/chart/values.yaml").read_text()).keys()
-    for values in ({}, CHANGED, *({key: value} for key, value in CHANGED.items())):
+    for values in ({}, CHANGED, {"config": {"dra": []}}, *({key: value} for key, value in CHANGED.items())):
         (tmp_path / "values.yaml").write_text(yaml.safe_dump(values))
         helm = ("helm", "template", "-n", "kube-system", "-f", tmp_path / "values.yaml")
         old, new = (objects(output(*helm, one.tree / "manifests/chart")) for one in (released, current))
-        assert old.keys() == new.keys() and facts(old) - facts(new) == set(), values
+        assert old.keys() <= new.keys() and facts(old) - facts(new) == set(), values
 
 
 def test_each_released_kustomization_renders_what_it_did(released, current):

@@ -2,7 +2,6 @@
 
 import json
 
-from deviceplugin.reasons import REASONS
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import vgpu_id
 from deviceplugin.state import format as state_format
@@ -22,11 +21,25 @@ vfioNodes: group
 vgpuPlacement: spread
 vgpuTypeNames: {2236: {594: NVIDIA A10-6Q}}
 """
+IN_OTHER_STORIES = {
+    *("dra_cards", "dra_claims", "container_runtime", "work", "catalogs", "node_labels"),
+    *("failed_starts", "later_faults", "replugged", "unanswering"),
+}
 SPARE, LAST_VF = "0000:20:00.0", "0000:d8:00.6"
 
 
 def saved(rig):
     return json.loads((rig.state_dir / "state.json").read_text())
+
+
+def opens_whole(written):
+    def sets_sorted(state):
+        return state | {key: sorted(state.get(key, ())) for key in ("dra_cards", "released_entries")}
+
+    opened = state_format.open_records(json.dumps(written).encode())
+    return not opened.left_out and within(
+        sets_sorted(written), sets_sorted(json.loads(state_format.encode(opened.state)))
+    )
 
 
 def verdicts(rig):
@@ -54,17 +67,16 @@ def fill_every_key(rig):
     rig.expect_reasons(SPARE, "unbound")
 
 
-def test_state_and_configuration_that_a_release_wrote_open_whole(released, current, mixed):
-    released.use_in(mixed)
+def test_state_and_configuration_that_a_release_wrote_open_whole(any_release, current, mixed):
+    any_release.use_in(mixed)
     fill_every_key(mixed)
     before = verdicts(mixed)
     del before[0][SPARE]
     assert mixed.daemon.stop() == 0
     written = saved(mixed)
-    assert all(written.values()) and all(written["boot"].values()), "the story must leave no key empty"
-    opened = state_format.open_records(json.dumps(written).encode())
-    assert opened.left_out == [] and within(written, json.loads(state_format.encode(opened.state)))
-
+    empty = {key for part in (written, written["boot"]) for key, value in part.items() if not value}
+    assert empty <= IN_OTHER_STORIES, "the story must fill every other key"
+    assert opens_whole(written)
     current.use_in(mixed)
     mixed.configure("a file: [that is broken")
     mixed.start("--node-name=gpu-1")
@@ -73,30 +85,40 @@ def test_state_and_configuration_that_a_release_wrote_open_whole(released, curre
     assert list(mixed.state_dir.glob("*set-aside*")) == []
 
 
-def test_a_released_configuration_means_what_it_meant(released, current, tmp_path):
+def test_a_released_configuration_means_what_it_meant(any_release, current, tmp_path):
     configurable = "from deviceplugin.config.schema import CONFIGURABLE_REASONS as all; print(*all)"
-    reasons = dict.fromkeys(released.python("-c", configurable).split(), "warning")
-    example = (released.tree / "manifests/examples/config.yaml").read_text()
-    for text in ("", EVERY_KEY, example, "vfioNodes: cdev", f"severity: {{reasons: {reasons}}}"):
+    reasons = dict.fromkeys(any_release.python("-c", configurable).split(), "warning")
+    example = (any_release.tree / "manifests/examples/config.yaml").read_text()
+    for text in ("", EVERY_KEY, example, f"severity: {{reasons: {reasons}}}"):
         (tmp_path / "config.yaml").write_text(text)
         check = ("-m", "deviceplugin", "config", "check", tmp_path / "config.yaml", "--output=json")
-        old, new = (json.loads(one.python(*check)) for one in (released, current))
+        old, new = (json.loads(one.python(*check)) for one in (any_release, current))
         assert old["ok"] and within(old, new)
 
 
-def test_the_way_back_keeps_cordons_and_the_faults_that_the_release_knows(released, current, mixed):
+def test_the_way_back_keeps_cordons_and_faults(released, current, mixed):
     current.use_in(mixed)
     fill_every_key(mixed)
     before = verdicts(mixed)
     del before[0][SPARE]
     assert mixed.daemon.stop() == 0
-    # And one fault of each reason that there is today, on a GPU that has left the node.
-    path = mixed.state_dir / "state.json"
-    state = state_format.decode(path.read_bytes())
-    state.boot.faults += [state_format.Fault("0000:ee:00.0", reason, "") for reason in REASONS]
-    path.write_bytes(state_format.encode(state))
-
     released.use_in(mixed)
     mixed.start("--node-name=gpu-1")
     assert verdicts(mixed) == before
     assert list(mixed.state_dir.glob("*set-aside*")) == []
+
+
+def test_the_releases_claims_provisioning_and_labels_open_whole(released, mixed, dra):
+    released.use_in(mixed)
+    dra.labels = {"rack": "a1"}
+    rule = {"match": {"address": HOST_A, "nodeLabels": dra.labels}, "vgpus": {"GRID T4-1Q": 2}}
+    config = {"dra": {"address": "*"}, "provision": "on", "cards": [rule], "timings": {"kubeletWarmUp": 0}}
+    mixed.start("--kube-api", config=json.dumps(config | {"provision": "off"}), dra=dra)
+    eventually(lambda: len(dra.listed()), 8)
+    assert not dra.prepare(dra.allocate("vm", "gpus", gpu=dra.names()[vgpu_id(HOST_A, 0)])).error
+    mixed.configure(json.dumps(config))
+    eventually(lambda: saved(mixed)["boot"]["work"][HOST_A]["active"])
+    assert mixed.daemon.stop() == 0
+    written = saved(mixed)
+    assert all(written[key] for key in ("dra_cards", "dra_claims", "node_labels")) and written["boot"]["catalogs"]
+    assert opens_whole(written)

@@ -1,5 +1,6 @@
 """The tests share one daemon: a start is slow here."""
 
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,16 @@ from tests.rig import T4, Rig
 
 
 @pytest.fixture(scope="session")
-def running():
+def vgpu_manager():
+    """The stand-in driver needs none, so this has only its name."""
+    (program := Path(tempfile.mkdtemp(), "nvidia-vgpu-mgr")).symlink_to("/bin/sleep")
+    with subprocess.Popen([program, "infinity"]) as process:
+        yield
+        process.kill()
+
+
+@pytest.fixture(scope="session")
+def running(vgpu_manager):
     put_back()
     guest.drop_net_admin()
     rig = Rig(Path(tempfile.mkdtemp()), real_host=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from deviceplugin import __version__
 from deviceplugin.config import load
 from tests.manifests.test_manifests import objects
 
@@ -43,7 +44,10 @@ def test_each_node_group_has_its_own_daemonset_and_configuration():
     hgx, vgpu = (pod(found, name) for name in names)
     assert hgx["nodeSelector"] == {"gpu": "true", "kind": "hgx", "kubernetes.io/os": "linux"}
     assert [one["containers"][0]["securityContext"].get("privileged") for one in (hgx, vgpu)] == [None, True]
-    assert [one["containers"][0]["image"] for one in (hgx, vgpu)] == [f"localhost/{NAME}:0.1.0", f"localhost/{NAME}:7"]
+    assert [one["containers"][0]["image"] for one in (hgx, vgpu)] == [
+        f"localhost/{NAME}:{__version__}",
+        f"localhost/{NAME}:7",
+    ]
     mounted = [volume["configMap"]["name"] for one in (hgx, vgpu) for volume in one["volumes"] if "configMap" in volume]
     assert [found["ConfigMap", name]["data"]["config.yaml"] for name in mounted] == ["nvml: off", "repair: dry-run"]
     assert found["PodMonitor", NAME]["spec"]["selector"]["matchExpressions"][0]["values"] == names
@@ -153,7 +157,29 @@ def test_a_dra_key_adds_its_mounts_rights_and_classes(values):
     assert {"cdi", "plugins-registry"} <= {volume["name"] for volume in pod(found)["volumes"]}
 
 
-def test_without_it_nothing_of_dra_is_mounted_or_granted():
-    assert not any(word in helm("config: '# dra: later'").stdout for word in ("resource.k8s.io", "cdi", "registry"))
+def test_without_it_no_right_of_dra_is_granted():
+    assert not any(word in helm("config: '# dra: later'").stdout for word in ("resource.k8s.io", "cdi"))
     found = rendered("nodeGroups: {a: {config: {dra: []}}, b: {nodeSelector: {kind: b}}}")
     assert ["cdi" in str(pod(found, f"{NAME}-{group}")) for group in "ab"] == [True, False]
+
+
+def test_each_path_that_distributions_move_is_a_value():
+    paths = {"devicePluginDir": "/a", "stateDir": "/b", "cdiDir": "/etc/cdi", "runtimeConfigDir": "/etc/crio"}
+    own = pod(rendered(yaml.safe_dump(paths | {"config": {"dra": []}})))
+    on_node = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in own["volumes"]}
+    mounted = {on_node[mount["name"]]: mount["mountPath"] for mount in own["containers"][0]["volumeMounts"]}
+    variables = {one["name"]: one.get("value") for one in own["containers"][0]["env"]}
+    assert mounted["/a"] == "/var/lib/kubelet/device-plugins" and mounted["/b"] == variables["DEVICEPLUGIN_STATE_DIR"]
+    assert mounted["/etc/cdi"] == variables["DEVICEPLUGIN_CDI_DIR"] == "/etc/cdi"
+    assert mounted["/etc/crio"] == variables["DEVICEPLUGIN_RUNTIME_CONFIG"]
+
+
+def test_an_selinux_type_needs_nothing_of_openshift():
+    found = rendered("seLinuxType: spc_t")
+    assert pod(found)["containers"][0]["securityContext"]["seLinuxOptions"] == {"type": "spc_t"}
+    assert found.keys() == rendered().keys()
+
+
+@pytest.mark.parametrize(("values", "text"), [("", "{}"), ("config: {}", "{}"), ("config: ''", "")])
+def test_no_configuration_means_the_defaults_and_a_failed_export_stays_empty(values, text):
+    assert rendered(values)["ConfigMap", NAME]["data"]["config.yaml"] == text

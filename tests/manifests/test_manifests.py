@@ -34,24 +34,35 @@ def test_the_kustomizations_are_what_the_chart_renders(tmp_path):
     assert len(rendered) > 10
     for path in rendered:
         assert Path("manifests", path.relative_to(tmp_path)).read_text() == path.read_text(), "run make generate"
-    assert kustomized("default") == objects(output("helm", "template", "-n", "kube-system", "manifests/chart"))
+    assert kustomized("default") == objects(
+        output("helm", "template", "-n", "kube-system", "manifests/chart", "--set-string=config=")
+    )
 
 
-def test_the_default_has_no_privilege_and_four_host_paths():
+def test_the_default_has_one_capability_and_five_host_paths():
     pod = pod_of("default")
     security = pod["containers"][0]["securityContext"]
-    assert (security["capabilities"], security["readOnlyRootFilesystem"]) == ({"drop": ["ALL"]}, True)
+    assert (security["capabilities"], security["readOnlyRootFilesystem"]) == (
+        {"drop": ["ALL"], "add": ["SYSLOG"]},
+        True,
+    )
     assert not security.get("privileged") and not {"hostPID", "hostNetwork", "runtimeClassName"} & pod.keys()
-    kubelet = {"/var/lib/kubelet/device-plugins", "/var/lib/kubelet/pod-resources"}
+    kubelet = {f"/var/lib/kubelet/{name}" for name in ("device-plugins", "pod-resources", "plugins_registry")}
     assert host_paths(pod) == {*kubelet, "/dev", "/var/lib/kubevirt-gpu-plugin"}
 
 
-def test_another_kubelet_root_moves_both_of_its_paths():
-    assert not any(path.startswith("/var/lib/kubelet") for path in host_paths(pod_of("kubelet-root")))
+def test_another_kubelet_root_moves_all_but_the_device_plugins():
+    assert {path for path in host_paths(pod_of("kubelet-root")) if "/kubelet/" in path} == {
+        "/var/lib/kubelet/device-plugins",
+        "/var/lib/k0s/kubelet/pod-resources",
+        "/var/lib/k0s/kubelet/plugins_registry",
+    }
 
 
 def test_the_openshift_constraints_admit_the_pods_volumes():
-    allowed = kustomized("openshift")["SecurityContextConstraints", "kubevirt-gpu-plugin"]["volumes"]
+    constraints = kustomized("openshift")["SecurityContextConstraints", "kubevirt-gpu-plugin"]
+    allowed, (container,) = constraints["volumes"], pod_of("openshift")["containers"]
+    assert container["securityContext"]["capabilities"]["add"] == constraints["allowedCapabilities"]
     assert {key for volume in pod_of("openshift")["volumes"] for key in volume} - {"name"} <= set(allowed)
 
 

@@ -6,7 +6,7 @@ from deviceplugin.cli.fleet import aimed, views
 from deviceplugin.cli.fleet.doctor import doctor as _doctor
 from deviceplugin.cli.fleet.kubevirt_config import kubevirt_config as _kubevirt_config
 from deviceplugin.cli.fleet.plan import plan as _plan
-from deviceplugin.cli.fleet.session import fleet_options
+from deviceplugin.cli.fleet.session import Session, fleet_options
 
 
 @click.group(
@@ -14,7 +14,7 @@ from deviceplugin.cli.fleet.session import fleet_options
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@fleet_options
+@fleet_options(by_device=True, formats=("text", "json", "yaml"))
 @click.pass_context
 def fleet(context: click.Context) -> None:
     """Show and manage every node's GPUs, with your own kubeconfig and rights.
@@ -23,4 +23,6 @@ def fleet(context: click.Context) -> None:
     flags for the cluster and the user. The exit status is 3 if a node did not answer.
     """
     if context.invoked_subcommand is None:
+        if Session().output == "yaml":
+            raise click.UsageError("--output yaml is only for kubevirt-config")
         views.summary()

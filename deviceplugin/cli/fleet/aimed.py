@@ -10,7 +10,7 @@ import click
 from deviceplugin.cli.bundle import bundle_file, save_bundle
 from deviceplugin.cli.fleet.session import Session, fleet_options
 from deviceplugin.fleet.kubectl import Api, ClusterError, Ran
-from deviceplugin.fleet.remote import run_on
+from deviceplugin.fleet.remote import serving_pod
 from deviceplugin.text import printable
 
 _DEVICE_COMMANDS = {
@@ -26,7 +26,8 @@ def _run(session: Session, arguments: Sequence[str]) -> Ran:
         members = await session.members(api)
         if len(members) > 1:
             raise ClusterError(f"that is {len(members)} nodes; name one")
-        return await run_on(session.kubectl, members[0], arguments, session.exec_deadline)
+        pod = serving_pod(members[0])
+        return await session.kubectl.run(pod.namespace, pod.name, arguments, session.exec_deadline)
 
     if not session.choice.names:
         raise click.UsageError("name the node with --node")
@@ -46,7 +47,7 @@ def _relay(arguments: Sequence[str]) -> NoReturn:
 def _device_command(name: str) -> click.Command:
     @click.command(name, help=_DEVICE_COMMANDS[name])
     @click.argument("device", metavar="ID")
-    @fleet_options
+    @fleet_options(formats=())
     def command(device: str) -> None:
         _relay([name, "--", device])
 
@@ -56,7 +57,7 @@ def _device_command(name: str) -> click.Command:
 @click.command("cordon")
 @click.argument("device", metavar="ID")
 @click.option("--reason", required=True, help="Why, for whoever looks next.")
-@fleet_options
+@fleet_options(formats=())
 def _cordon(device: str, reason: str) -> None:
     """Take a device, or a whole GPU, out of service."""
     _relay(["cordon", f"--reason={reason}", "--", device])
@@ -64,7 +65,7 @@ def _cordon(device: str, reason: str) -> None:
 
 @click.command("history")
 @click.argument("device", metavar="[ID]", default="")
-@fleet_options
+@fleet_options(formats=("text", "json"))
 def _history(device: str) -> None:
     """Show a node's faults, clears, cordons, repairs and holders."""
     _relay(["history", f"--output={Session().output}", "--", device])
@@ -72,7 +73,7 @@ def _history(device: str) -> None:
 
 @click.command("bundle")
 @bundle_file
-@fleet_options
+@fleet_options(formats=())
 def _bundle(file: Path) -> None:
     """Write a node's .tar.gz for a vendor's ticket to FILE, or with - to standard output."""
     save_bundle(file, lambda: _run(Session(), ["bundle", "-"]).output)

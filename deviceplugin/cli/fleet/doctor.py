@@ -33,7 +33,7 @@ async def _examine(session: Session, api: Api) -> tuple[int, list[tuple[str, Res
 
 
 @click.command()
-@fleet_options
+@fleet_options(by_device=True)
 def doctor() -> None:
     """Run doctor on every node, and group equal findings.
 

@@ -21,7 +21,7 @@ from deviceplugin.text import printable, some
 @click.command("kubevirt-config")
 @click.option("--check", is_flag=True, help="Check the live CR instead. The exit status is 1 on a problem.")
 @all_types_option
-@fleet_options
+@fleet_options(formats=("text", "json", "yaml"))
 def kubevirt_config(check: bool, all_types: bool) -> None:
     """Print a merge patch that adds every node's devices to the live CR. It changes nothing itself."""
     session = Session()

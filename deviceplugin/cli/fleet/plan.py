@@ -16,7 +16,7 @@ from deviceplugin.text import printable
 
 @click.command()
 @candidate_argument
-@fleet_options
+@fleet_options()
 def plan(candidate: BinaryIO | None) -> None:
     """Show what provisioning would do on every node. It changes nothing.
 

@@ -1,13 +1,14 @@
-"""The flags that every fleet command takes, before or after its name, and its connection to the cluster."""
+"""The flags that a fleet command takes, before or after its name, and its connection to the cluster."""
 
 import asyncio
+import signal
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
 
-from deviceplugin.cli.options import F, parsed_by
+from deviceplugin.cli.options import F, all_of, parsed_by
 from deviceplugin.config.values import Period
 from deviceplugin.fleet.kubectl import Api, ClusterError, Kubectl
 from deviceplugin.fleet.members import Choice, Member, find_members
@@ -41,15 +42,22 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(*names, **{"expose_value": False, "callback": _keep, **settings})
 
 
-def fleet_options(function: F) -> F:
+def fleet_options(by_device: bool = False, formats: Sequence[str] = ("text", "json")) -> Callable[[F], F]:
+    """A command has only the flags that it acts on: `by_device` are those that choose devices."""
     options: list[Callable[[F], F]] = [
         _option("--selector", "-l", help="Only the nodes with these labels, as for kubectl."),
         _option("--node", multiple=True, help="Only this node. It can be a pattern, and be repeated."),
-        _option("--resource", help="Only this resource. It can be a pattern."),
-        _option("--namespace", "-n", help="Only the devices that are held in this namespace."),
-        _option("--all-namespaces", "-A", is_flag=True, hidden=True),
-        _option("--vm", help="Only the devices that this VM holds."),
-        _option("--output", "-o", type=click.Choice(["text", "json", "yaml"]), help="yaml is for kubevirt-config."),
+    ]
+    if by_device:
+        options += [
+            _option("--resource", help="Only this resource. It can be a pattern."),
+            _option("--namespace", "-n", help="Only the devices that are held in this namespace."),
+            _option("--all-namespaces", "-A", is_flag=True, help="As for kubectl, it overrules --namespace."),
+            _option("--vm", help="Only the devices that this VM holds."),
+        ]
+    if formats:
+        options.append(_option("--output", "-o", type=click.Choice(formats), help="The output format."))
+    options += [
         _option("--request-timeout", metavar="DURATION", callback=_keep_period, help="For each node. Default: 5s."),
         _option("--plugin-namespace", help="Where the plugin's pods are, if you may not list pods everywhere."),
         _option("--insecure-skip-tls-verify", is_flag=True, hidden=True),
@@ -57,16 +65,27 @@ def fleet_options(function: F) -> F:
     for flag in _KUBECTL_FLAGS:
         names = (f"--{flag}", *["-s"] * (flag == "server"), f"kubectl_{flag.replace('-', '_')}")
         options.append(_option(*names, multiple=True, hidden=flag not in _SHOWN, help="As for kubectl."))
-    for option in reversed(options):
-        function = option(function)
-    return function
+    return all_of(*options)
+
+
+def _refuse_unused(context: click.Context, given: Mapping[str, Any]) -> None:
+    """Those before the command's name were taken by the group, which knows them all."""
+    own = {parameter.name: parameter for parameter in context.command.params}
+    for name, value in given.items():
+        if name not in own:
+            raise click.UsageError(f"{context.info_name} takes no --{name.replace('_', '-')}", context)
+        if isinstance(own[name].type, click.Choice):
+            own[name].type.convert(value, own[name], context)
 
 
 class Session:
     """One run of a fleet command."""
 
     def __init__(self) -> None:
-        given: Mapping[str, Any] = click.get_current_context().meta.get(_KEY, {})
+        given: dict[str, Any] = dict((context := click.get_current_context()).meta.get(_KEY, {}))
+        _refuse_unused(context, given)
+        if "all_namespaces" in given:
+            given.pop("namespace", None)
         self.output: str = given.get("output", "text")
         self.filter = Filter(*(given.get(name, "") for name in Filter._fields))
         self.choice = Choice(given.get("selector", ""), given.get("node", ()), given.get("plugin_namespace", ""))
@@ -86,11 +105,22 @@ class Session:
 
     def run(self, work: Callable[[Api], Awaitable[_T]]) -> _T:
         async def connected() -> _T:
+            # The proxy reads the cluster as the user, so it must end with us, as on a CI job's timeout.
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, end, number, asyncio.current_task())
             async with self.kubectl.api() as api:
                 return await work(api)
 
+        def end(number: int, task: asyncio.Task[Any] | None) -> None:
+            signals.append(number)
+            if task:
+                task.cancel()
+
+        signals: list[int] = []
         try:
             return asyncio.run(connected())
+        except asyncio.CancelledError:
+            raise SystemExit(128 + signals[0]) from None
         except ClusterError as error:
             raise click.ClickException(printable(str(error))) from error
 
@@ -100,7 +130,7 @@ class Session:
         raise ClusterError("no node has the plugin" if self.is_whole_fleet else "no chosen node has the plugin")
 
     async def answers(self, api: Api) -> list[Answer]:
-        return await poll(api, await self.members(api), self.status_deadline, self.progress)
+        return await poll(self.kubectl, api, await self.members(api), self.status_deadline, self.progress)
 
     @staticmethod
     def progress(done: int, of: int) -> None:

@@ -48,7 +48,7 @@ def summary() -> None:
 
 
 @click.command()
-@fleet_options
+@fleet_options(by_device=True)
 def nodes() -> None:
     """List the nodes, with their counts."""
     session = Session()
@@ -62,7 +62,7 @@ def nodes() -> None:
 
 
 @click.command()
-@fleet_options
+@fleet_options(by_device=True)
 def cards() -> None:
     """List the GPUs and NVSwitches."""
     session = Session()
@@ -75,7 +75,7 @@ def cards() -> None:
 
 
 @click.command()
-@fleet_options
+@fleet_options(by_device=True)
 def holders() -> None:
     """List who holds what."""
     session = Session()

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from deviceplugin.host.nvml import operator
+from deviceplugin.host.nvml.operator import OperatorWatch
+from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 
 _VF_STUB = "pci-pf-stub"  # a card is on it while its VFs are enabled
@@ -13,8 +14,8 @@ _VF_STUB = "pci-pf-stub"  # a card is on it while its VFs are enabled
 class Quiet:
     """Knows when NVIDIA's driver was last disturbed."""
 
-    def __init__(self, driver_root: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self._driver_root = driver_root
+    def __init__(self, paths: HostPaths, driver_root: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self.operator = OperatorWatch(paths, driver_root)
         self._clock = clock
         self._snapshot: Snapshot | None = None
         self._bound: dict[str, tuple[int, str | None]] = {}
@@ -37,7 +38,7 @@ class Quiet:
         self._snapshot, self._bound = snapshot, bound
 
     def why_wait(self, quiet_for: float) -> str | None:
-        until = operator.still_setting_up(self._driver_root)
+        until = self.operator.at_work()
         if until is None and self._clock() - self._disturbed_at < quiet_for:
             until = f"no GPU has joined or left NVIDIA's driver for {quiet_for:g} s"
         return until and f"NVML is left alone until {until}"

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from deviceplugin import addresses
 from deviceplugin.files import exists, unless_absent
-from deviceplugin.host import sysfs, use
+from deviceplugin.host import processes, sysfs, use
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.text import cause, some, storable
 
 _NVIDIA_MAJOR = 195
 # As in /proc/PID/comm. These have the card's own node open for as long as they run, and use it for no one.
-_OF_THE_DRIVER = ("nvidia-vgpu-mgr", "nvidia-vgpud")
+_OF_THE_DRIVER = (processes.VGPU_MANAGER, "nvidia-vgpud")
 _PERSISTENCED = "nvidia-persiste"
 _OUR_HELPERS = b"\0deviceplugin.host."
 
@@ -45,7 +45,7 @@ def _who_uses(paths: HostPaths, card: str, unbinding: bool) -> str | None:
     members = {name for group in groups for name in sysfs.group_members(str(paths.iommu_groups), group)}
     members = {*functions, *filter(addresses.is_address, members)}
     uses = {name: found for name in sorted(members) if (found := use.read_use(paths, name))}
-    if not _sees_the_nodes_processes(paths):
+    if not processes.sees_the_node(paths.proc):
         drivers = {sysfs.link_name(f"{paths.pci_devices}/{name}/driver") for name in functions} - {None}
         if not all(map(sysfs.is_vfio_driver, drivers)):
             return "a view of the node's processes, which needs hostPID"
@@ -59,12 +59,6 @@ def _who_uses(paths: HostPaths, card: str, unbinding: bool) -> str | None:
 
 def _is_of(paths: HostPaths, address: str, card: str) -> bool:
     return addresses.first_function(sysfs.link_name(f"{paths.pci_devices}/{address}/physfn") or address) == card
-
-
-def _sees_the_nodes_processes(paths: HostPaths) -> bool:
-    with unless_absent():
-        return (paths.proc / "2/comm").read_bytes().strip() == b"kthreadd"
-    return False
 
 
 def _identity(info: os.stat_result) -> _Node:
@@ -96,7 +90,7 @@ def _nvidia_node(paths: HostPaths, card: str) -> Iterator[_Node]:
 
 
 def _openers(paths: HostPaths, of_vms: set[_Node], of_nvidia: set[_Node], idlers: tuple[str, ...]) -> Iterator[str]:
-    for pid in filter(str.isdigit, sysfs.names(paths.proc)):
+    for pid in processes.pids(paths.proc):
         process = paths.proc / pid
         with unless_absent(), contextlib.suppress(ProcessLookupError):
             nodes = set(_open_nodes(process))

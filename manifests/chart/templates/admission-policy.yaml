@@ -48,4 +48,38 @@ metadata:
 spec:
   policyName: {{ include "name" . }}
   validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ include "name" . }}-read-key
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods/status]
+  matchConditions:
+    - name: is-the-plugin
+      expression: request.userInfo.username.matches("^system:serviceaccount:[^:]+:.*{{ include "name" . }}")
+  validations:
+    - message: the plugin may change only its own pod
+      expression: object.metadata.uid == request.userInfo.?extra[?"authentication.kubernetes.io/pod-uid"][?0].orValue("")
+    - message: the plugin may change only its read key
+      expression: |-
+        object.status == oldObject.status &&
+        [[object.metadata, oldObject.metadata], [oldObject.metadata, object.metadata]].all(pair,
+          pair[0].all(key, key in ["managedFields", "annotations"] || (key in pair[1] && pair[0][key] == pair[1][key])) &&
+          pair[0].?annotations.orValue({}).all(key, key == "kubevirt-gpu-plugin/read-key" ||
+            pair[1].?annotations[?key] == optional.of(pair[0].annotations[key])))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ include "name" . }}-read-key
+spec:
+  policyName: {{ include "name" . }}-read-key
+  validationActions: [Deny]
 {{- end }}

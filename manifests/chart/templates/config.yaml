@@ -1,5 +1,6 @@
 {{- range $name, $values := include "groups" . | fromJson }}
-{{- $config := $values.config | default "" }}
+{{- /* Text is passed on as it is, so that the plugin can tell a failed export from "{}". */}}
+{{- $config := kindIs "string" $values.config | ternary $values.config ($values.config | default dict) }}
 ---
 apiVersion: v1
 kind: ConfigMap

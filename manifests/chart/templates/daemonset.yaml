@@ -2,6 +2,8 @@
 {{- range $name, $_ := include "groups" . | fromJson }}
 {{- $privileged := include "on" .privileged }}
 {{- $dra := include "dra" . }}
+{{- $driver := $.Values.draDriver | default "kubevirt-gpu.internal" }}
+{{- $cdiDir := .cdiDir | default "/var/run/cdi" | quote }}
 {{- $port := int .httpPort }}
 {{- $driverMount := eq .driverRoot "/" | ternary "/" (dir .driverRoot) }}
 {{- $own := dict "app.kubernetes.io/name" $name }}
@@ -69,6 +71,9 @@ spec:
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+            # The plugin writes this annotation itself, unless podAnnotations has it.
+            - {name: DEVICEPLUGIN_READ_KEY, valueFrom: {fieldRef: {fieldPath: "metadata.annotations['kubevirt-gpu-plugin/read-key']"}}}
             - {name: DEVICEPLUGIN_DEV_DIR, value: /host/dev}
             - {name: DEVICEPLUGIN_STATE_DIR, value: /var/lib/kubevirt-gpu-plugin}
             - {name: DEVICEPLUGIN_CONFIG, value: /etc/kubevirt-gpu-plugin/config.yaml}
@@ -77,9 +82,14 @@ spec:
             {{- if $privileged }}
             - {name: DEVICEPLUGIN_DRIVER_ROOT, value: {{ printf "/host/driver/%s" (base .driverRoot) | clean | quote }}}
             {{- end }}
+            {{- if or $dra (ne $driver "kubevirt-gpu.internal") }}
+            - {name: DEVICEPLUGIN_DRA_DRIVER, value: {{ $driver | quote }}}
+            {{- end }}
             {{- if $dra }}
-            - {name: DEVICEPLUGIN_DRA_DRIVER, value: {{ $.Values.draDriver | default "kubevirt-gpu.internal" | quote }}}
-            - {name: DEVICEPLUGIN_CDI_DIR, value: /var/run/cdi}
+            - {name: DEVICEPLUGIN_CDI_DIR, value: {{ $cdiDir }}}
+            {{- if .runtimeConfigDir }}
+            - {name: DEVICEPLUGIN_RUNTIME_CONFIG, value: /host/runtime}
+            {{- end }}
             {{- end }}
             {{- range .extraEnv }}
             - {{ hasKey . "value" | ternary (merge (dict "value" (include "text" .value)) .) . | toJson }}
@@ -104,11 +114,11 @@ spec:
             privileged: true
             {{- else }}
             allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]}
+            capabilities: {drop: [ALL], add: [SYSLOG]}  # to read Xids in the kernel log
             seccompProfile: {type: RuntimeDefault}
             {{- end }}
-            {{- if include "on" $.Values.openshift }}
-            seLinuxOptions: {type: spc_t}
+            {{- with .seLinuxType | default (include "on" $.Values.openshift | empty | ternary "" "spc_t") }}
+            seLinuxOptions: {type: {{ . | quote }}}
             {{- end }}
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
@@ -123,15 +133,19 @@ spec:
             - {name: sys, mountPath: /sys}
             - {name: driver, mountPath: /host/driver, readOnly: true, mountPropagation: HostToContainer}
             {{- end }}
-            {{- if $dra }}
+            # Even without DRA, so that the claims of an earlier revision can end after a rollback.
             - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
-            - {name: cdi, mountPath: /var/run/cdi}
+            {{- if $dra }}
+            - {name: cdi, mountPath: {{ $cdiDir }}}
+            {{- if .runtimeConfigDir }}
+            - {name: runtime, mountPath: /host/runtime, readOnly: true}
+            {{- end }}
             {{- end }}
             {{- with .extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
       volumes:
-        - {name: device-plugins, hostPath: {path: "{{ .kubeletRoot }}/device-plugins", type: Directory}}
+        - {name: device-plugins, hostPath: {path: {{ .devicePluginDir | default "/var/lib/kubelet/device-plugins" | quote }}, type: Directory}}
         - {name: pod-resources, hostPath: {path: "{{ .kubeletRoot }}/pod-resources", type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: {{ .stateDir | quote }}, type: DirectoryOrCreate}}
         - {name: config, configMap: {name: {{ $name }}, optional: true}}
@@ -141,9 +155,12 @@ spec:
         - {name: sys, hostPath: {path: /sys, type: Directory}}
         - {name: driver, hostPath: {path: {{ $driverMount | quote }}, type: DirectoryOrCreate}}
         {{- end }}
+        - {name: plugins-registry, hostPath: {path: "{{ .kubeletRoot }}/plugins_registry", type: DirectoryOrCreate}}
         {{- if $dra }}
-        - {name: plugins-registry, hostPath: {path: "{{ .kubeletRoot }}/plugins_registry", type: Directory}}
-        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: cdi, hostPath: {path: {{ $cdiDir }}, type: DirectoryOrCreate}}
+        {{- with .runtimeConfigDir }}
+        - {name: runtime, hostPath: {path: {{ . | quote }}}}
+        {{- end }}
         {{- end }}
         {{- with .extraVolumes }}
         {{- toYaml . | nindent 8 }}

@@ -21,6 +21,8 @@ spec:
     - port: http
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        # Without the pod's key, the metrics name no VM.
+        - {sourceLabels: [__meta_kubernetes_pod_annotation_kubevirt_gpu_plugin_read_key], targetLabel: __param_key}
         - {replacement: kubevirt-gpu-plugin, targetLabel: job}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -5,6 +5,7 @@ kind: SecurityContextConstraints
 metadata:
   name: {{ include "name" . }}
 users: ["system:serviceaccount:{{ .Values.namespace }}:{{ include "name" . }}"]
+allowedCapabilities: [SYSLOG]
 allowHostDirVolumePlugin: true
 allowHostIPC: false
 allowHostNetwork: false

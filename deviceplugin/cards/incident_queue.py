@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Mapping, Set
 
+from deviceplugin.cards.node import Node
 from deviceplugin.cards.observations import Reported
 from deviceplugin.health import xids
 from deviceplugin.health.incidents import Incident, What, recognise
-from deviceplugin.host.kmsg import Record
 from deviceplugin.host.nvml.messages import XidEvent
+from deviceplugin.host.syslog import Record
 from deviceplugin.host.uevents import Uevent
-from deviceplugin.inventory.engine import Engine
 from deviceplugin.reasons import Severity
 
 _RECOVERY_STAGES = {
@@ -19,20 +19,15 @@ _RECOVERY_STAGES = {
 
 
 class IncidentQueue:
-    """Owns the saved place in the kernel log. `on_incident` asks for a read of `subjects`."""
+    """Owns the saved place in the kernel log. `on_incident` asks for a read of what `take_subjects` gives."""
 
-    def __init__(self, engine: Engine, on_incident: Callable[[], None]) -> None:
-        self._node = engine.node
+    def __init__(self, node: Node, on_incident: Callable[[], None]) -> None:
+        self._node = node
         self._on_incident = on_incident
-        self._waiting: list[tuple[Reported, int]] = []  # each with the place in the log just before it
+        self._waiting: list[tuple[Reported, tuple[int, int]]] = []  # each with the place in the log just before it
         self._unread: set[str] = set()
-        self._cursor = self._node.state.boot.log_cursor
+        self._cursor = self._node.state.boot.log_cursor, self._node.state.boot.log_time
         self._log_opened = False
-
-    @property
-    def subjects(self) -> set[str]:
-        """The devices to read afresh, because what an incident means depends on how they are now."""
-        return set(self._unread)
 
     def take_subjects(self) -> set[str]:
         subjects, self._unread = self._unread, set()
@@ -41,10 +36,23 @@ class IncidentQueue:
     def from_log(self, records: list[Record], backlog: bool) -> None:
         history = backlog and not self._node.state.follows_kernel_log
         self._log_opened |= backlog
+        if backlog and records:
+            history |= self._rewind_if_lost(records)
+        sequence, micros = self._cursor
         for record in records:
-            if record.sequence > self._cursor and (incident := recognise(record.text)):
+            is_old = record.sequence is not None and record.sequence <= sequence
+            is_old |= backlog and record.time is not None and record.time <= micros
+            if not is_old and (incident := recognise(record.text)):
                 self._add(incident, history)
-                self._cursor = record.sequence
+                self._cursor = sequence if record.sequence is None else record.sequence, record.time or micros
+
+    def _rewind_if_lost(self, backlog: list[Record]) -> bool:
+        """Returns whether the saved place cannot be found in this backlog, though it may be there."""
+        (sequence, micros), last = self._cursor, backlog[-1]
+        newest = max(record.time or 0 for record in backlog)
+        if (last.sequence is not None and last.sequence < sequence) or 0 < newest < micros:
+            self._cursor = -1, -1  # a log that has gone backwards is another boot's, whose ID was unknown
+        return last.sequence is None and micros < 0 <= sequence
 
     def from_uevent(self, event: Uevent) -> None:
         if stage := _RECOVERY_STAGES.get(event.error_event or ""):
@@ -80,14 +88,7 @@ class IncidentQueue:
             else:
                 ready.append(reported)
         self._waiting, state = waiting, self._node.state
-        state.boot.log_cursor = waiting[0][1] if waiting else self._cursor
+        state.boot.log_cursor, state.boot.log_time = waiting[0][1] if waiting else self._cursor
         if not any(reported.history for reported, _ in waiting):
             state.follows_kernel_log = self._log_opened and log_readable
         return ready
-
-    def apply(self, log_readable: bool) -> bool:
-        """Gives the node everything that waits. Returns whether an Xid mattered."""
-        self.take_subjects()
-        ready = self.take_ready(log_readable, lambda _: set(), {})
-        self._node.advance(*ready)
-        return any(one.incident.what is What.XID and self.matters(one.incident) for one in ready)

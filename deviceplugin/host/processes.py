@@ -1,0 +1,47 @@
+"""The node's processes. A pod sees them only if it has the node's PID namespace."""
+
+import contextlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from deviceplugin.files import read_regular, unless_absent
+from deviceplugin.host import sysfs
+
+# Names are as in /proc/PID/comm, which is cut at 15 characters.
+VGPU_MANAGER = "nvidia-vgpu-mgr"
+_EXEC_TAKES = 5.0  # a younger process may still have its parent's name
+
+
+def pids(proc: Path) -> dict[str, int]:
+    """Each with its inode, which differs when a PID is reused. Raises OSError if they cannot be listed."""
+    return {name: inode for name, inode in sorted(sysfs.inodes(proc).items()) if name.isdigit()}
+
+
+def command_of(proc: Path, pid: str) -> str | None:
+    """None if it has ended. Without privilege, another user's process may be as unseen as one in another namespace."""
+    with unless_absent(), contextlib.suppress(ProcessLookupError, PermissionError):
+        return read_regular(f"{proc}/{pid}/comm", 64).decode(errors="replace").strip()
+    return None
+
+
+def sees_the_node(proc: Path) -> bool:
+    """Only the node's own PID namespace has the kernel's threads."""
+    return command_of(proc, "2") == "kthreadd"
+
+
+class Processes:
+    """Lists them. A later listing reads only the names of the young ones."""
+
+    def __init__(self, proc: Path) -> None:
+        self._proc = proc
+        self._first_seen: dict[tuple[str, int], float] = {}  # by PID and inode
+        self._settled: dict[tuple[str, int], str] = {}
+
+    def commands(self) -> Mapping[str, str]:
+        """By PID. Raises OSError if they cannot be listed."""
+        now, listed = time.monotonic(), pids(self._proc).items()
+        self._first_seen = {key: self._first_seen.get(key, now) for key in listed}
+        named = {key: name for key in listed if (name := self._settled.get(key) or command_of(self._proc, key[0]))}
+        self._settled = {key: name for key, name in named.items() if now - self._first_seen[key] > _EXEC_TAKES}
+        return {pid: name for (pid, _), name in named.items()}

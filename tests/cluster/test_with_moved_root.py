@@ -1,0 +1,30 @@
+"""A kubelet with --root-dir, as on k0s. This comes last, because such a kubelet has forgotten its pods."""
+
+import subprocess
+
+from tests.cluster import kube
+from tests.cluster.kube import NAMESPACE, PLUGIN, Launcher, expect, kubectl, soon
+from tests.cluster.test_rollouts import ON_THE_SIMULATOR, helm, remove_the_plugin_and_its_state, rolled_out
+from tests.cluster.test_with_dra import use_preset
+from tests.rig import T4
+
+ROOT = "/var/lib/k0s/kubelet"
+
+
+def test_a_moved_root_is_found_by_doctor_and_served_with_its_value(tmp_path):
+    remove_the_plugin_and_its_state()
+    kubectl("delete", "-n", NAMESPACE, f"serviceaccount/{PLUGIN}", f"configmap/{PLUGIN}", "--ignore-not-found")
+    use_preset(tmp_path, "mixed")
+    kubectl("delete", "-n", NAMESPACE, "ds/gpu-simulator", "--cascade=foreground")
+    subprocess.run(["rm", "-r", "/var/lib/kubelet/pod-resources"], check=True)
+    kube.restart_kubelet(f"--root-dir={ROOT}")
+    values = {"createNamespace": False, "config": {"timings": {"kubeletWarmUp": "3s"}}, **ON_THE_SIMULATOR}
+    helm("install", "moved", "manifests/chart", "-f", "-", values=values)
+    rolled_out(NAMESPACE)
+    assert "kubeletRoot" in kube.doctor()["kubelet-root"]["advice"]
+    helm("upgrade", "moved", "manifests/chart", "-f", "-", values=values | {"kubeletRoot": ROOT})
+    rolled_out(NAMESPACE)
+    expect(T4, 2, 2)
+    device = Launcher("moved", T4).running().device_ids()
+    soon(lambda: (kube.devices()[device]["holder"] or {})["vm"], "moved")
+    assert "kubelet-root" not in kube.doctor()

@@ -1,0 +1,72 @@
+"""The text of syslog(2), as the kernel's record_print_text makes it. tests/kernel has the real call."""
+
+import pytest
+
+from deviceplugin.cards.incident_queue import IncidentQueue
+from deviceplugin.health.incidents import recognise
+from deviceplugin.host.syslog import Record, Syslog, parse
+from tests.world import World
+
+XID = "NVRM: Xid (PCI:0000:86:00): 119, Timeout"
+
+
+def lines(micros, text, priority=4, caller=""):
+    prefix = f"<{priority}>" + (f"[{micros // 10**6:5}.{micros % 10**6:06}]{caller} " if micros else "")
+    return "".join(f"{prefix}{line}\n" for line in text.split("\n")).encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "xids"),
+    [
+        (lines(5, XID), [119]),
+        (lines(123456 * 10**6, XID, caller="[  T412]"), [119]),
+        (lines(None, "first") + lines(None, XID), [119]),
+        (lines(5, XID, priority=12), []),
+        (lines(5, f"overlayfs: failed to resolve '\n{XID}'"), []),
+        (lines(5, "NVRM: GPU Board Serial Number: 1") + lines(5, XID), [119]),
+        (lines(5, "NVRM: The NVIDIA GPU 0000:86:00.0\nNVRM: (PCI ID) has\nNVRM: fallen off the bus"), [79]),
+    ],
+)
+def test_only_the_drivers_own_lines_count(content, xids):
+    assert [incident.xid for record in parse(content) if (incident := recognise(record.text))] == xids
+
+
+def test_each_record_is_given_once_through_a_flood_and_a_cleared_log():
+    ring = []
+
+    def newest(size):
+        kept = list(ring)
+        while size and sum(map(len, kept)) > size:
+            kept.pop(0)
+        return b"".join(kept)
+
+    log, written = Syslog(newest), 0
+    for count, cleared in (
+        (0, False),
+        (3, False),
+        (0, False),
+        (900, False),
+        (1, False),
+        (2, True),
+        (0, True),
+        (1, False),
+    ):
+        new = range(written + 1, (written := written + count) + 1)
+        ring[:] = [*([] if cleared else ring), *(lines(number, "the same text") for number in new)]
+        assert [record.time for record in log.read()] == list(new)
+
+
+def taken(node, *records):
+    """At a start, with the given backlog."""
+    queue = IncidentQueue(node, lambda: None)
+    queue.from_log([Record(sequence, XID, micros) for sequence, micros in records], True)
+    queue.take_subjects()
+    return len(queue.take_ready(True, lambda _: set(), {}))
+
+
+def test_a_restart_replays_nothing_whichever_way_the_log_is_read(rig):
+    node = World(rig.node).engine.node
+    assert taken(node, (None, 10), (None, 20)) == 2
+    assert taken(node, (1, 10), (2, 20), (3, 30)) == 1
+    assert taken(node, (None, 10), (None, 20), (None, 30), (None, 40)) == 1
+    assert taken(node, (None, 5)) == 1, "a log that has gone backwards is a new boot's"
