@@ -218,7 +218,8 @@ def test_the_fleet_view_with_the_real_kubectl(tmp_path):
 def test_prometheus_learns_of_vms_by_the_pod_monitors_relabelling(tmp_path):
     """Debian's Prometheus has no Kubernetes discovery, so the pod's labels are made as that makes them."""
     Launcher("scraped", T4).running()
-    pod, (monitor, *_) = kube.plugin_pod(), yaml.safe_load_all(Path("manifests/monitoring/monitoring.yaml").read_text())
+    shipped = yaml.safe_load_all(Path("manifests/monitoring/monitoring.yaml").read_text())
+    pod, monitor = kube.plugin_pod(), next(one for one in shipped if one["kind"] == "PodMonitor")
     annotations = pod["metadata"]["annotations"].items()
     labels = {"__meta_kubernetes_pod_annotation_" + re.sub(r"\W", "_", key): value for key, value in annotations}
     renamed = {"sourceLabels": "source_labels", "targetLabel": "target_label"}
