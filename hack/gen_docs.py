@@ -9,7 +9,7 @@ import click
 from deviceplugin import __version__
 from deviceplugin.cli.run import run
 from deviceplugin.config.json_schema import json_schema
-from deviceplugin.reasons import PRIVILEGE, REASONS, Nature, configurable
+from deviceplugin.reasons import PRIVILEGE, REASONS, Nature, Reason, configurable
 from hack.chart_schema import chart_schema
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -22,24 +22,33 @@ def _table(header: str, rows: list[tuple[str, ...]]) -> str:
     return "".join(f"| {line} |\n" for line in lines)
 
 
+def _entry(reason: Reason) -> str:
+    severity = reason.severity.value + (" if free" if reason.nature is Nature.PRECAUTION else "")
+    severity += "" if configurable(reason.code) else ", fixed"
+    return (
+        f"- **`{reason.code}`** ({severity}). {reason.meaning}.\n"
+        f"  - Remedy: {reason.remedy} Action: `{reason.action}`.\n"
+        f"  - Cleared by: {reason.cleared_by}.\n"
+    )
+
+
 def _reasons() -> str:
-    rows = []
+    by_source: dict[str, list[str]] = {}
     for reason in REASONS.values():
         if reason.nature is not Nature.NOTICE:
-            severity = reason.severity.value + (", if free" if reason.nature is Nature.PRECAUTION else "")
-            severity += "" if configurable(reason.code) else " (fixed)"
-            facts = (reason.source, PRIVILEGE[reason.source], reason.cleared_by, f"`{reason.action}`", reason.remedy)
-            rows.append((f"`{reason.code}`", reason.meaning, severity, *facts))
-    return _table("Reason | Meaning | Severity | Source | Privilege | Cleared by | Action | Remedy", rows)
+            by_source.setdefault(reason.source, []).append(_entry(reason))
+    return "\n".join(
+        f"### Source: {source.replace(', ', ' or ')}\n\nPrivilege needed: {PRIVILEGE[source]}.\n\n{''.join(entries)}"
+        for source, entries in by_source.items()
+    )
 
 
 def _notices() -> str:
-    rows = [
-        (f"`{one.code}`", one.meaning, f"`{one.action}`", one.remedy)
-        for one in REASONS.values()
-        if one.nature is Nature.NOTICE
-    ]
-    return _table("Reason | Meaning | Action | Remedy", rows)
+    return "".join(
+        f"- **`{reason.code}`**. {reason.meaning}.\n  - Remedy: {reason.remedy} Action: `{reason.action}`.\n"
+        for reason in REASONS.values()
+        if reason.nature is Nature.NOTICE
+    )
 
 
 def _flags() -> str:
@@ -55,8 +64,9 @@ def _flags() -> str:
 
 def _with_version() -> dict[Path, str]:
     named = re.compile(r"(?<=kubevirt-gpu-plugin:)[0-9.]+|(?<=[vV]ersion: )[0-9.]+")
-    paths = ("chart/Chart.yaml", "simulated/simulator.yaml", "gpu-operator/replace-image.yaml")
-    return {path: named.sub(__version__, path.read_text()) for path in (CHART.parent / name for name in paths)}
+    manifests = ("chart/Chart.yaml", "simulated/simulator.yaml", "gpu-operator/replace-image.yaml")
+    paths = [*(CHART.parent / name for name in manifests), DOCS / "getting-started.md", DOCS / "gpu-operator.md"]
+    return {path: named.sub(__version__, path.read_text()) for path in paths}
 
 
 def pages() -> dict[Path, str]:
@@ -64,7 +74,7 @@ def pages() -> dict[Path, str]:
     marked = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     filled = {
         path: marked.sub(lambda match: f"{match[1]}\n{tables[match[2]]}\n{match[3]}", path.read_text())
-        for path in (DOCS / "health.md", DOCS / "commands.md")
+        for path in (DOCS / "reasons.md", DOCS / "commands.md")
     }
     schemas = {DOCS / "config.schema.json": json_schema(), CHART / "values.schema.json": chart_schema()}
     return filled | _with_version() | {path: json.dumps(schema, indent=2) + "\n" for path, schema in schemas.items()}
