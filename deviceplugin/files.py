@@ -9,7 +9,7 @@ from pathlib import Path
 
 MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
 
-Identity = tuple[int, int, int]
+Stamp = tuple[int, int, int]
 
 
 class NotRegular(OSError):
@@ -41,7 +41,7 @@ def exists(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def identity(path: Path) -> Identity | None:
+def stamp(path: Path) -> Stamp | None:
     """Differs when the file was replaced or rewritten; inode numbers alone get reused. None if it is not known."""
     try:
         info = os.stat(path)

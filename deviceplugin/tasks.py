@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from deviceplugin.api.status import TaskStatus
 from deviceplugin.logs import fields
 from deviceplugin.text import cause
 
@@ -18,15 +19,6 @@ _log = logging.getLogger(__name__)
 _FIRST_RETRY, _MAX_RETRY = 0.1, 2.0
 _STEADY_AFTER = 5.0  # a run this long shows that the restart worked
 _HOPELESS_AFTER = 30.0
-
-
-class TaskStatus(Struct, frozen=True, rename="camel"):
-    """One long-lived task, as `status` shows it."""
-
-    name: str
-    state: Literal["running", "restarting", "failing"]
-    restarts: int
-    last_error: str | None
 
 
 class _Record(Struct, eq=False):

@@ -12,10 +12,11 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from deviceplugin.api import admin
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
-from deviceplugin.report import admin
 from deviceplugin.sim.kubelet import Assignment, FakeKubelet
 from deviceplugin.sim.node import FakeNode
+from deviceplugin.state.format import open_records
 
 T4 = "nvidia.com/TU104GL_TESLA_T4"
 T4_1Q = "nvidia.com/GRID_T4-1Q"
@@ -51,6 +52,13 @@ def within(part, whole):
     if isinstance(part, list):
         return len(part) == len(whole) and all(map(within, part, whole))
     return part == whole
+
+
+def opened(content):
+    """The whole of a saved state."""
+    state, left_out, _ = open_records(content)
+    assert left_out == []
+    return state
 
 
 def free_port():

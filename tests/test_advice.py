@@ -10,6 +10,7 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from deviceplugin.addresses import first_function
+from deviceplugin.api.reasons import REASONS
 from deviceplugin.cards.observations import Reported
 from deviceplugin.config.settings import Settings
 from deviceplugin.daemon import commands
@@ -17,7 +18,6 @@ from deviceplugin.doctor.checks import examine
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.host import sysfs
-from deviceplugin.reasons import REASONS
 from deviceplugin.report.status import describe
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import NVIDIA, Part

@@ -6,26 +6,27 @@ import tempfile
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from deviceplugin.api.saved import Fault
+from deviceplugin.api.status import Kind
 from deviceplugin.cards.observations import Scanned
 from deviceplugin.config import load
+from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
 from deviceplugin.config.values import AddressPattern
-from deviceplugin.discovery.pools import Pools
-from deviceplugin.health.assessor import Assessment
 from deviceplugin.host import sysfs
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import Vitals
-from deviceplugin.model import Device, Kind
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import NVIDIA, VFIO, Part, SimError
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.presets import card, companion, vgpu_id
 from deviceplugin.sim.tree import write
-from deviceplugin.state.format import Fault, encode
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, eventually
 from tests.test_timing_rules import MixedWorld
 from tests.world import World, patient_reads
@@ -58,12 +59,11 @@ def test_assessing_and_evaluating_change_neither_memory_nor_claims(scratch):
     world.look()
     world.node.set_vgpu_type(VF, 1153)  # which voids its claim
     snapshot = asyncio.run(world.scanner.scan())
-    engine.node.advance(Scanned(snapshot, dict.fromkeys(snapshot.by_card(), world.now)))
+    engine.node.advance(Scanned(snapshot, dict.fromkeys(snapshot.cards, world.now)))
     engine.ledger.record(Fault(GPU_B, "reset-failed", "a strike towards a hold-down"))
-    before = encode(engine.state), dict(engine.claims.current())
-    Assessment(snapshot, engine.ledger, {}, engine.config)
+    before = msgspec.json.encode(engine.state), dict(engine.claims.current())
     assert not engine.evaluate().offers[GPU_B].healthy
-    assert (encode(engine.state), engine.claims.current()) == before
+    assert (msgspec.json.encode(engine.state), engine.claims.current()) == before
     engine.advance()
     assert engine.state.boot.flapping and list(engine.claims.current()) == [(T4, GPU_A)]
 

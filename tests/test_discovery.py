@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from deviceplugin.discovery import names
+from deviceplugin.config import names
 from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.presets import card, vgpu_id

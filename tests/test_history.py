@@ -6,16 +6,17 @@ import subprocess
 import sys
 import tarfile
 
+import msgspec
 import pytest
 
+from deviceplugin.api.saved import State
 from deviceplugin.cards.history import History
 from deviceplugin.model import Holder
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import vgpu_id
 from deviceplugin.sim.tree import write
-from deviceplugin.state import format as state_format
 from tests.fake_api import FakeApi
-from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually
+from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually, opened
 from tests.test_health import hang
 from tests.test_missing_cards import after_a_reboot, history
 from tests.test_reporting import IN_CLUSTER
@@ -71,7 +72,7 @@ def test_a_repair_is_in_the_history(mixed):
 
 
 def test_busy_holders_push_no_fault_out_of_the_history():
-    state = state_format.State()
+    state = State()
     record = History(state)
     record.note(GPU_A, "fault", "the first")
     for number in range(3000):
@@ -84,10 +85,10 @@ def test_since_survives_a_restart(mixed):
     mixed.ask("cordon", GPU_A, "test")
     mixed.daemon.stop()
     path = mixed.state_dir / "state.json"
-    state = state_format.decode(path.read_bytes())
+    state = opened(path.read_bytes())
     state.boot.since = {device: (healthy, 86400.0) for device, (healthy, _) in state.boot.since.items()}
     del state.cordons[GPU_A]
-    path.write_bytes(state_format.encode(state))
+    path.write_bytes(msgspec.json.encode(state))
     mixed.start()
     assert mixed.device(GPU_B).since == "1970-01-02T00:00:00Z" != mixed.device(GPU_A).since
 

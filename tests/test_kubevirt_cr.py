@@ -3,8 +3,9 @@
 import pytest
 import yaml
 
-from deviceplugin.doctor import kubevirt
-from deviceplugin.report.status import describe
+from deviceplugin import kubevirt
+from deviceplugin.kubevirt.check import Nodes, check_all
+from deviceplugin.kubevirt.cr import read_crs
 from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
 from tests.rig import HOST_A, L40S_4Q
@@ -31,7 +32,7 @@ def checked(scratch):
         world = World(FakeNode.create(scratch / str(len(list(scratch.iterdir())))))
         preset(world.node)
         world.look()
-        return kubevirt.check(describe(world.engine, "a", {}, []), yaml.safe_load(text), labels)
+        return check_all(read_crs(yaml.safe_load(text)), Nodes([(world.status(), labels)]))
 
     return check
 

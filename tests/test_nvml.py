@@ -229,6 +229,6 @@ def test_a_real_gpu_answers(scratch):
     if not (library and gpus):
         pytest.skip("this machine has no GPU on NVIDIA's driver")
     readings = []
-    assert asyncio.run(client.poll(client.helper_slot(scratch, "poll"), library, gpus, 60, readings.append)) is None
+    assert asyncio.run(client.poll(client.nvml_helper(scratch, "poll"), library, gpus, 60, readings.append)) is None
     assert [reading.gpu for reading in readings] == gpus
     assert any(reading.outcome == "answered" and reading.hw_slowdown is not None for reading in readings)

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from deviceplugin.host.nvml.operator import OperatorWatch
+from deviceplugin.host.nvml.quiet import OperatorWatch
 from deviceplugin.sim import faults
 from deviceplugin.sim.hardware import NVIDIA
 from deviceplugin.sim.presets import vgpu_id

@@ -10,17 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deviceplugin import addresses
-from deviceplugin.config import load, yaml_text
+from deviceplugin.api.reasons import REASONS
+from deviceplugin.api.saved import Boot, Cordon, Fault, State
+from deviceplugin.config import load, names, yaml_text
 from deviceplugin.config.schema import Config, ConfigError, Timings
 from deviceplugin.config.values import AddressPattern, ResourceName
-from deviceplugin.discovery import names
 from deviceplugin.health.incidents import What, recognise
 from deviceplugin.host import kmsg, pci_ids
 from deviceplugin.host.vgpu_types import parse_creatable
 from deviceplugin.kubelet import checkpoint
-from deviceplugin.reasons import REASONS
 from deviceplugin.sim.faults import KERNEL_MESSAGES
 from deviceplugin.state import format as state_format
+from tests.rig import opened
 
 parts = st.tuples(st.integers(0, 0xFFFFFFF), st.integers(0, 255), st.integers(0, 31), st.integers(0, 7))
 labels = st.from_regex(r"[A-Za-z0-9][A-Za-z0-9 \[\]/.:#-]{0,30}[A-Za-z0-9\]]", fullmatch=True)
@@ -177,21 +178,21 @@ def test_a_bad_configuration_is_a_config_error(content):
 
 
 _times = st.floats(0, 1e9)
-_faults = st.builds(state_format.Fault, st.text(), st.sampled_from(list(REASONS)), st.text(), until=st.none() | _times)
+_faults = st.builds(Fault, st.text(), st.sampled_from(list(REASONS)), st.text(), until=st.none() | _times)
 
 
 @given(
     st.builds(
-        state_format.State,
-        boot=st.builds(state_format.Boot, st.text(), faults=st.lists(_faults)),
-        cordons=st.dictionaries(st.text(), st.builds(state_format.Cordon, st.text(), _times)),
+        State,
+        boot=st.builds(Boot, st.text(), faults=st.lists(_faults)),
+        cordons=st.dictionaries(st.text(), st.builds(Cordon, st.text(), _times)),
         vgpu_type_names=st.dictionaries(st.text(), st.dictionaries(st.integers(0, 9999), st.text())),
         released_entries=st.sets(st.text()),
     ),
     st.data(),
 )
 def test_saved_state_comes_back_whole_and_a_cut_file_is_a_state_error(state, data):
-    content = state_format.encode(state)
-    assert state_format.decode(content) == state
+    content = msgspec.json.encode(state)
+    assert opened(content) == state
     with pytest.raises(state_format.StateError):
-        state_format.decode(content[: data.draw(st.integers(0, len(content) - 1))])
+        opened(content[: data.draw(st.integers(0, len(content) - 1))])

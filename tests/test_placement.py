@@ -3,9 +3,12 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deviceplugin import reasons
 from deviceplugin.allocation.placement import prefer
-from deviceplugin.model import Device, Inventory, Kind, Offer, finding
+from deviceplugin.api import reasons
+from deviceplugin.api.status import Kind
+from deviceplugin.health.finding import finding
+from deviceplugin.host.device import Device
+from deviceplugin.model import Inventory, Offer
 
 RESOURCE = "nvidia.com/x"
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from deviceplugin import read_key
+from deviceplugin.api import read_key
 from deviceplugin.sim import presets
 from tests.fake_api import FakeApi
 from tests.rig import GPU_A, GPU_B, T4, eventually, free_port

@@ -6,14 +6,13 @@ import msgspec
 import pytest
 
 from deviceplugin.sim import faults
-from deviceplugin.state import format as state_format
-from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually, within
+from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually, opened, within
 
 
 def test_format_version_1_opens_whole():
     """The sample stands for what users have on disk. Never edit it."""
     saved = Path("tests/samples/state-v1.json").read_bytes()
-    reopened = state_format.encode(state_format.decode(saved))
+    reopened = msgspec.json.encode(opened(saved))
     assert within(msgspec.json.decode(saved), msgspec.json.decode(reopened))
 
 
@@ -34,7 +33,7 @@ def test_a_full_disk_leaves_the_old_file_whole_and_is_caught_up_with(mixed):
     mixed.daemon.more_checks()
     (mixed.state_dir / ".state.json.new").symlink_to("/dev/full")
     assert "No space left" in mixed.ask("cordon", HOST_A, "second").message
-    assert GPU_A in state_format.decode((mixed.state_dir / "state.json").read_bytes()).cordons
+    assert GPU_A in opened((mixed.state_dir / "state.json").read_bytes()).cordons
     mixed.expect(T4_2Q, 4, 2)
     eventually(lambda: "second" in (mixed.state_dir / "state.json").read_text())
 
@@ -49,7 +48,7 @@ def test_a_disk_that_refuses_writes_stops_nothing_and_a_cordon_says_so(mixed):
     daemon.more_checks()
     assert len(daemon.logs("cannot write", source="state")) == 1
     obstacle.rmdir()
-    eventually(lambda: GPU_A in state_format.decode((mixed.state_dir / "state.json").read_bytes()).cordons)
+    eventually(lambda: GPU_A in opened((mixed.state_dir / "state.json").read_bytes()).cordons)
 
 
 def test_an_impossible_state_directory_still_serves(mixed):

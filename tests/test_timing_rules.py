@@ -2,6 +2,7 @@
 
 import pytest
 
+from deviceplugin.cards.observations import Reported
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.sim import faults, presets
@@ -91,7 +92,7 @@ def test_removal_and_rebinding_never_count(world):
 
 def test_a_warning_expires_and_a_fatal_xid_does_not(world):
     for xid in (109, 119):
-        world.engine.triage.take(Incident(What.XID, HOST_A, xid=xid), world.engine.snapshot, world.engine.config)
+        world.engine.advance(Reported(Incident(What.XID, HOST_A, xid=xid), world.now))
     assert world.after(3599, VGPU) == ["xid-fatal", "xid-warning"]
     assert world.after(1, VGPU) == world.after(10**7, VGPU) == ["xid-fatal"]
 

@@ -3,13 +3,13 @@
 import asyncio
 from unittest import mock
 
+from deviceplugin.api.saved import State
 from deviceplugin.config.schema import Config
 from deviceplugin.host import guard
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.sim.hardware import PRODUCTS
-from deviceplugin.state.format import State
 
 
 def patient_reads():

@@ -6,15 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from deviceplugin.allocation import placement
 from deviceplugin.allocation.gate import Gate, why_refused
 from deviceplugin.allocation.nodes import NotReady
+from deviceplugin.api.status import Kind
 from deviceplugin.cards.holding import occupies_group
-from deviceplugin.discovery.names import variable
+from deviceplugin.config.names import variable
 from deviceplugin.health import checks
+from deviceplugin.health.finding import Finding
 from deviceplugin.host.attributes import trouble_from
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.claims import ADMISSION_TAKES, Claim
 from deviceplugin.kubelet.contract import Grant, Refused, UnknownDevice
-from deviceplugin.model import Finding, Kind, Offer
+from deviceplugin.model import Offer
 from deviceplugin.text import some
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.allocation.nodes import NodeFinder, NotReady
+from deviceplugin.api.reasons import Severity
+from deviceplugin.api.status import Kind
 from deviceplugin.cards.node import Node
+from deviceplugin.health.finding import Finding
+from deviceplugin.host.device import Device
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.model import Device, Finding, Kind
-from deviceplugin.reasons import Severity
 
 
 def why_refused(name: str, findings: Sequence[Finding]) -> str:

@@ -4,15 +4,17 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.status import Kind
 from deviceplugin.health import checks, occupancy
+from deviceplugin.health.finding import Finding, finding
 from deviceplugin.host import use
 from deviceplugin.host.attributes import Attributes, trouble_from
-from deviceplugin.host.crew import Crew
+from deviceplugin.host.device import Device
 from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.read_pool import ReadPool
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.model import Device, Finding, Kind, finding
 
 _PATIENCE = 2.0  # a refusal fails the pod, so a busy driver gets longer than in a scan
 _ASK_AGAIN = 0.05
@@ -24,7 +26,7 @@ class LastLook:
 
     def __init__(self, paths: HostPaths) -> None:
         self._paths = paths
-        self._crew = Crew()
+        self._pool = ReadPool()
         self._guards: dict[str, tuple[Guard, asyncio.Lock]] = {}  # by GPU, so that a slow one delays no other
 
     async def changed_type(self, vfs: Iterable[Device]) -> Finding | None:
@@ -42,7 +44,7 @@ class LastLook:
         return None
 
     async def _read_type(self, vf: Device, deadline: float) -> int:
-        guard, turn = self._guards.setdefault(vf.gpu, (Guard(self._crew), asyncio.Lock()))
+        guard, turn = self._guards.setdefault(vf.gpu, (Guard(self._pool), asyncio.Lock()))
         files = Attributes(guard, f"{self._paths.pci_devices}/{vf.id}", vf.gpu)
         async with turn:
             guard.forget_late_reads()

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+from deviceplugin.api.status import Kind
 from deviceplugin.files import exists
 from deviceplugin.health import checks
+from deviceplugin.health.finding import Finding
 from deviceplugin.host import sysfs
+from deviceplugin.host.device import Device
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
-from deviceplugin.model import Device, Finding, Kind
 
 
 class NotReady(Exception):

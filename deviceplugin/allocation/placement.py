@@ -6,7 +6,9 @@ from operator import attrgetter
 
 from deviceplugin.addresses import first_function
 from deviceplugin.allocation import sharing, topology
-from deviceplugin.model import Device, Inventory, Kind, Offer
+from deviceplugin.api.status import Kind
+from deviceplugin.host.device import Device
+from deviceplugin.model import Inventory, Offer
 
 # Beyond this a resource is made of VFs, whose place in the tree is their GPU's.
 _MAX_FOR_TREE = 64

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, islice
 
-from deviceplugin.model import Device
+from deviceplugin.host.device import Device
 
 
 def choose(

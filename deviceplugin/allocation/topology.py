@@ -10,7 +10,7 @@ from itertools import takewhile
 from math import comb
 from typing import NamedTuple
 
-from deviceplugin.model import Device
+from deviceplugin.host.device import Device
 
 
 class Candidate(NamedTuple):

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from deviceplugin.cards.record import Card, CardUse, Holders
+from deviceplugin.api.saved import Fault, KnownCard
+from deviceplugin.api.status import CardUse, Progress
+from deviceplugin.cards.record import Card, Holders
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, occupancy
 from deviceplugin.health.assessor import Findings, cordon_faults
+from deviceplugin.health.finding import Finding
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Device, Finding, Progress
-from deviceplugin.state.format import Fault, KnownCard
 
 
 class Case(NamedTuple):

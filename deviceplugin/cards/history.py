@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.state.format import HistoryEntry, State
+from deviceplugin.api.saved import HistoryEntry, State
 
 HELD, RELEASED = "held", "released"
 _MAX_ENTRIES = 1000  # of holders, and as many again of the rest, so that busy vGPUs cannot push a fault out

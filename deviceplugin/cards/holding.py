@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from deviceplugin.cards.record import Holders
+from deviceplugin.host.device import COMPANION_CLASSES
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import COMPANION_CLASSES
 
 
 def occupies_group(function: Function | None) -> bool:

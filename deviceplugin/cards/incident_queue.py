@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Set
 
+from deviceplugin.api.reasons import Severity
 from deviceplugin.cards.node import Node
 from deviceplugin.cards.observations import Reported
 from deviceplugin.health import xids
@@ -10,7 +11,6 @@ from deviceplugin.health.incidents import Incident, What, recognise
 from deviceplugin.host.nvml.messages import XidEvent
 from deviceplugin.host.syslog import Record
 from deviceplugin.host.uevents import Uevent
-from deviceplugin.reasons import Severity
 
 _RECOVERY_STAGES = {
     "FAILED_RECOVERY": (What.AER_FAILED, "PCIe error recovery failed"),

@@ -7,11 +7,15 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Fault, KnownCard, State
+from deviceplugin.api.status import Progress, Stage
 from deviceplugin.cards import holding
 from deviceplugin.cards.assess import Case, assess, open_by
-from deviceplugin.cards.census import as_device
+from deviceplugin.cards.devices import Discovery, as_passthrough, possible_vgpus
 from deviceplugin.cards.history import History
+from deviceplugin.cards.known_cards import KnownCards
+from deviceplugin.cards.matching import as_device
 from deviceplugin.cards.observations import (
     Cleared,
     Configured,
@@ -28,23 +32,21 @@ from deviceplugin.cards.observations import (
     Scanned,
 )
 from deviceplugin.cards.record import Card, Holders
-from deviceplugin.cards.register import Register
-from deviceplugin.cards.sighting import Sighting, sight
+from deviceplugin.cards.sighting import Discovered, sight
+from deviceplugin.cards.vgpu_types import TypeNames
+from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
-from deviceplugin.discovery.devices import Discovery, as_passthrough, possible_vgpus
-from deviceplugin.discovery.pools import Pools
-from deviceplugin.discovery.type_names import TypeNames
 from deviceplugin.health import flapping, links
 from deviceplugin.health.assessor import Findings, recall
+from deviceplugin.health.finding import finding
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.health.nvml_verdicts import NvmlVerdicts
 from deviceplugin.health.triage import Triage
+from deviceplugin.host.device import Device
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
-from deviceplugin.model import Device, Progress, Stage, finding
-from deviceplugin.state.format import Fault, KnownCard, State
 
-_NOT_THERE = Sighting()
+_NOT_THERE = Discovered()
 _CLOSING_TAKES = 0.2  # from a pod's end to its VM's
 
 
@@ -72,14 +74,14 @@ class Node:
         self.ledger = Ledger(state.boot, clock)
         self.triage = Triage(self.ledger)
         self.history = History(state)
-        self._register = Register(state, products, self.history)
+        self._register = KnownCards(state, products, self.history)
         self._counted = False  # until the first scan, no card is missing
         self._name = name
         self._products = products
         self._clock = clock
         self._nvml = NvmlVerdicts(self.ledger)
         self._type_names = TypeNames(state.vgpu_type_names)
-        self._sightings: dict[str, Sighting] = {}
+        self._sightings: dict[str, Discovered] = {}
         self._discoveries: dict[str, Discovery] = {}
         self._card_of: dict[str, str] = {}  # by function and mdev
         self._read_at: Mapping[str, float] = {}
@@ -97,7 +99,7 @@ class Node:
         return {address for address, one in self._sightings.items() if one.in_doubt}.union(self._released_at)
 
     @property
-    def sightings(self) -> Mapping[str, Sighting]:
+    def sightings(self) -> Mapping[str, Discovered]:
         return self._sightings
 
     def sharing(self, card: str) -> tuple[str, ...]:
@@ -167,7 +169,7 @@ class Node:
                     self._register.forget(card)
                     self._count_cards()
         if revision != self._type_names.revision:  # one card can name another's vGPUs
-            self._discover(self.snapshot.by_card())
+            self._discover(self.snapshot.cards)
         self._let_time_pass(touched, bool(touched) or any(isinstance(one, Reported) for one in observations))
 
     def assess(self, holders: Holders | None = None) -> Mapping[str, Card]:
@@ -195,13 +197,13 @@ class Node:
 
     def _select_anew(self) -> set[str]:
         self.pools = Pools(self.config, self._name, self.state.node_labels)
-        return self._discover(self.snapshot.by_card())
+        return self._discover(self.snapshot.cards)
 
     def _take_snapshot(self, snapshot: Snapshot) -> set[str]:
         """Returns the cards that changed."""
         if snapshot is self.snapshot:
             return set()
-        self.snapshot, cards, known = snapshot, snapshot.by_card(), self._sightings
+        self.snapshot, cards, known = snapshot, snapshot.cards, self._sightings
         touched = {address for address in known if cards.get(address) is not known[address].seen}
         for address in touched:
             for member in (*known[address].seen.functions, *known[address].seen.mdevs):
@@ -232,7 +234,7 @@ class Node:
             self.ledger.forget_past(address)
         self._counted = True
 
-    def _with_past(self, case: Case, address: str, sighting: Sighting, cordoned: Mapping[str, str]) -> Case:
+    def _with_past(self, case: Case, address: str, sighting: Discovered, cordoned: Mapping[str, str]) -> Case:
         card, cordons = self.state.cards.get(address), {**sighting.cordons, **cordoned}
         if card and card.missing_since is not None and (why := self.pools.cordon_of(as_device(card))):
             cordons.setdefault(address, why)

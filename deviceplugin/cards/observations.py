@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from deviceplugin.api.saved import Cordon
+from deviceplugin.api.status import Progress
 from deviceplugin.cards.record import Holders
 from deviceplugin.config.schema import Config
 from deviceplugin.health.incidents import Incident
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.model import Progress
-from deviceplugin.state.format import Cordon
 
 
 class Scanned(NamedTuple):

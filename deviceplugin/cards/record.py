@@ -1,23 +1,15 @@
 """The record of one card, which is what everything that serves or reports goes by."""
 
 from collections.abc import Iterator, Mapping
-from enum import StrEnum
 
 from msgspec import Struct
 
+from deviceplugin.api.saved import KnownCard
+from deviceplugin.api.status import CardUse, Progress, Stage
+from deviceplugin.health.finding import Finding
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
-from deviceplugin.model import Device, Finding, Holder, Progress, Stage
-from deviceplugin.state.format import KnownCard
-
-
-class CardUse(StrEnum):
-    """What a card is set up for, whether or not anyone holds it."""
-
-    PASSTHROUGH = "passthrough"
-    VGPU = "vgpu"
-    HOST = "host"  # on a driver that gives nothing to VMs
-    NONE = "none"  # on no driver, or unreadable
-    MISSING = "missing"
+from deviceplugin.model import Holder
 
 
 class Holders(Struct, frozen=True):

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from deviceplugin.discovery.devices import as_passthrough
-from deviceplugin.discovery.pools import Pools
+from deviceplugin.cards.devices import as_passthrough
+from deviceplugin.config.pools import Pools
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
-from deviceplugin.model import Device
 
 
-class Sighting(NamedTuple):
+class Discovered(NamedTuple):
     """The defaults are those of a card that is not there."""
 
     seen: Snapshot = Snapshot()
@@ -23,12 +23,12 @@ class Sighting(NamedTuple):
     unread: bool = False  # something is at its address, and cannot be told
 
 
-def sight(address: str, seen: Snapshot, devices: Mapping[str, Device], pools: Pools) -> Sighting:
+def sight(address: str, seen: Snapshot, devices: Mapping[str, Device], pools: Pools) -> Discovered:
     first, gpus = seen.functions.get(address), seen.gpus
     card = first if first and first.is_card else None
     physical = (devices[key] for key, one in seen.functions.items() if key in devices and not one.physfn)
     whole = card and pools.cordon_of(as_passthrough(card, {}))
-    return Sighting(
+    return Discovered(
         seen,
         devices,
         card,

@@ -8,8 +8,8 @@ from deviceplugin.cli.options import BadInput, output_option
 from deviceplugin.cli.output import print_json
 from deviceplugin.config import load
 from deviceplugin.config.json_schema import json_schema
+from deviceplugin.config.names import name_warnings
 from deviceplugin.config.schema import ConfigError
-from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.text import printable
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
+from deviceplugin.api import admin
+from deviceplugin.api.admin import Reply, Request
 from deviceplugin.cli.options import state_directory, state_options
-from deviceplugin.report import admin
-from deviceplugin.report.admin import Reply, Request
 from deviceplugin.text import printable, storable
 
 

@@ -8,11 +8,10 @@ import yaml
 from deviceplugin.cli.options import BadInput, input_errors, node_options, output_option, settings_from
 from deviceplugin.cli.output import finish_with, print_json, wrapped
 from deviceplugin.config import yaml_text
-from deviceplugin.doctor import kubevirt
-from deviceplugin.doctor.kubevirt_check import Nodes
-from deviceplugin.doctor.kubevirt_cr import HCO_V1, HCO_V1BETA1, KUBEVIRT, Cr, NotKubeVirtConfig, read_crs
-from deviceplugin.doctor.kubevirt_patch import ALLOW_LIST, merged, needed
 from deviceplugin.doctor.survey import survey
+from deviceplugin.kubevirt.check import Nodes, check_all
+from deviceplugin.kubevirt.cr import HCO_V1, HCO_V1BETA1, KUBEVIRT, Cr, NotKubeVirtConfig, read_crs
+from deviceplugin.kubevirt.patch import ALLOW_LIST, merged, needed, repeated_selectors
 from deviceplugin.state.store import peek
 
 _SCHEMAS = {"kubevirt": KUBEVIRT, "hyperconverged": HCO_V1BETA1, "hyperconverged-v1": HCO_V1}
@@ -64,11 +63,11 @@ def kubevirt_config(kind: str, existing: BinaryIO | None, output: str, all_types
         status = survey(settings, use_nvml=True).status
     if existing:
         nodes = Nodes([(status, peek(settings.state_dir).node_labels)])
-        finish_with(kubevirt.check_all(crs_in(existing), nodes), output)
+        finish_with(check_all(crs_in(existing), nodes), output)
     if not (wanted := needed([status], all_types)):
         raise click.ClickException("this node offers no device; deviceplugin doctor says why")
     schema = _SCHEMAS[kind]
-    for selector in kubevirt.repeated_selectors(status) if schema.is_hco else ():
+    for selector in repeated_selectors(status) if schema.is_hco else ():
         note = f"Note: HyperConverged takes each selector once, so each further {selector!r} has an ending"
         click.echo(note, err=True)
     remarks = [f"These lists replace the CR's, other nodes' entries included. {ALLOW_LIST}"]

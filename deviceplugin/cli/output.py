@@ -7,8 +7,8 @@ from typing import NoReturn
 
 import click
 
+from deviceplugin.api.results import Result
 from deviceplugin.config.values import as_json
-from deviceplugin.doctor.result import Result
 from deviceplugin.text import printable
 
 _MARKS = {"ok": ("ok     ", "green"), "problem": ("PROBLEM", "red"), "unknown": ("UNKNOWN", "yellow")}

@@ -4,13 +4,14 @@ from typing import Any, BinaryIO
 
 import click
 
+from deviceplugin.api.results import CardPlan
+from deviceplugin.api.status import Stage
 from deviceplugin.cli.options import BadInput, input_errors, node_options, output_option, settings_from
 from deviceplugin.cli.output import print_json, wrapped
 from deviceplugin.config import load, yaml_text
 from deviceplugin.config.schema import Config, ConfigError
 from deviceplugin.config.source import ConfigSource
-from deviceplugin.doctor.preview import CardPlan, preview
-from deviceplugin.model import Stage
+from deviceplugin.doctor.preview import preview
 from deviceplugin.state.store import peek
 from deviceplugin.text import printable
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from deviceplugin.api.admin import Request
 from deviceplugin.cli.control import ask
 from deviceplugin.cli.options import output_option, state_options
 from deviceplugin.cli.output import print_json
 from deviceplugin.cli.status_tree import render
-from deviceplugin.report.admin import Request
 
 _WATCH_EVERY = 0.5
 

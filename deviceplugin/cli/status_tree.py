@@ -6,11 +6,10 @@ from itertools import groupby
 import click
 from msgspec.structs import astuple
 
+from deviceplugin.api.reasons import CORDONED
+from deviceplugin.api.status import CordonStatus, DeviceStatus, FindingStatus, HolderStatus, Kind, Stage, Status
 from deviceplugin.cli.output import wrapped
 from deviceplugin.host.nvml.messages import PAUSED
-from deviceplugin.model import Kind, Stage
-from deviceplugin.reasons import CORDONED
-from deviceplugin.report.status import CordonStatus, DeviceStatus, FindingStatus, HolderStatus, Status
 from deviceplugin.text import printable
 
 _FOLD_FROM = 5

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
 from deviceplugin.config import yaml_text
 from deviceplugin.config.convert import convert
 from deviceplugin.config.schema import CONFIGURABLE_REASONS, MAX_REASON, Config, ConfigError

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Struct, field
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Severity
 from deviceplugin.config.values import (
     AddressPattern,
     Count,
@@ -15,7 +16,6 @@ from deviceplugin.config.values import (
     Period,
     ResourceName,
 )
-from deviceplugin.reasons import Severity
 
 RepairMode = Literal["off", "dry-run", "on"]
 NvmlMode = Literal["on", "poll-only", "off"]

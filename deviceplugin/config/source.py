@@ -5,9 +5,9 @@ import logging
 import time
 
 from deviceplugin import files
+from deviceplugin.api.status import SourceState
 from deviceplugin.config.schema import Config, ConfigError
 from deviceplugin.config.settings import Settings
-from deviceplugin.model import Coverage
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class ConfigSource:
         """Raises ConfigError if the file is bad and there is no last good one."""
         self._settings = settings
         self._path = settings.config_file
-        self._loaded = self._seen = files.identity(self._path) if self._path else None
+        self._loaded = self._seen = files.stamp(self._path) if self._path else None
         self._seen_at = 0.0
         self._unread = False
         self.config = settings.apply_to(Config())
@@ -40,15 +40,15 @@ class ConfigSource:
         return self._seen != self._loaded
 
     @property
-    def coverage(self) -> Coverage:
+    def source_state(self) -> SourceState:
         if self.problem:
-            return Coverage("config", "reduced", f"{self.problem}; the last good configuration is in force")
-        return Coverage("config", "working" if self._path else "off")
+            return SourceState("config", "reduced", f"{self.problem}; the last good configuration is in force")
+        return SourceState("config", "working" if self._path else "off")
 
     def refresh(self) -> None:
         if self._path is None:
             return
-        file, now = files.identity(self._path), time.monotonic()
+        file, now = files.stamp(self._path), time.monotonic()
         if file != self._seen:
             self._seen, self._seen_at = file, now
         elif (self.settling or self._unread) and now - self._seen_at >= _SETTLE:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
-from deviceplugin.model import COMPANION_CLASSES
+from deviceplugin.host.device import COMPANION_CLASSES
 
 DOMAIN = "nvidia.com"
 _NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"

@@ -4,16 +4,18 @@ import logging
 import time
 from collections.abc import Callable
 
-from deviceplugin import addresses, reasons
+from deviceplugin import addresses
+from deviceplugin.api import reasons
+from deviceplugin.api.admin import Request
+from deviceplugin.api.saved import Cordon, HistoryEntry
 from deviceplugin.cards.assess import open_by
 from deviceplugin.cards.history import entries_of
 from deviceplugin.cards.observations import Cleared, Cordoned, Forgotten
 from deviceplugin.config.schema import MAX_REASON
+from deviceplugin.host.device import Device
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
-from deviceplugin.model import Device, Offer
-from deviceplugin.report.admin import Request
-from deviceplugin.state.format import Cordon, HistoryEntry
+from deviceplugin.model import Offer
 from deviceplugin.text import cause, some
 
 _log = logging.getLogger(__name__)

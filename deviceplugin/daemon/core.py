@@ -10,30 +10,33 @@ from typing import TYPE_CHECKING
 from deviceplugin import logs
 from deviceplugin.allocation.allocator import Allocator
 from deviceplugin.allocation.last_look import LastLook
+from deviceplugin.api.admin import Reply, Request
+from deviceplugin.api.status import OVER_DRA, SourceState, Status
 from deviceplugin.cards.observations import Configured, Labelled, Observation, Polled
+from deviceplugin.config.names import name_warnings
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.daemon import commands
+from deviceplugin.daemon.admin_server import AdminServer
 from deviceplugin.daemon.executor import Executor
 from deviceplugin.daemon.holders_service import HoldersService
 from deviceplugin.daemon.nvml_service import NvmlService
 from deviceplugin.daemon.repair_service import RepairService
 from deviceplugin.daemon.watch_service import WatchService
-from deviceplugin.discovery.name_warnings import name_warnings
 from deviceplugin.health.incidents import What
+from deviceplugin.host.device import Device
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.inventory.kubelet_lists import KubeletLists
 from deviceplugin.kubelet.claims import Claims
 from deviceplugin.kubelet.endpoints import Endpoints
 from deviceplugin.kubelet.lock import NodeLock
-from deviceplugin.model import OVER_DRA, Coverage, Device, Inventory
-from deviceplugin.report.admin import AdminServer, Reply, Request
+from deviceplugin.model import Inventory
 from deviceplugin.report.announcements import Event
-from deviceplugin.report.changes import CoverageLog, Transition, log_changes
+from deviceplugin.report.changes import SourceLog, Transition, log_changes
 from deviceplugin.report.chronicle import Chronicle
-from deviceplugin.report.status import Status, describe
+from deviceplugin.report.status import describe
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.state.store import Store, make_directory
 from deviceplugin.tasks import Supervisor
@@ -62,7 +65,7 @@ class Daemon:
         products: Mapping[str, str],
         lock: NodeLock,
         telemetry: Telemetry,
-        supervisor: Supervisor | None = None,
+        supervisor: Supervisor,
     ) -> None:
         self._settings = settings
         self._config = config
@@ -103,7 +106,7 @@ class Daemon:
                 settings, tasks, state, lambda labels: soon(self._observe, Labelled(labels))
             )
             self._subscribers.append(self._cluster.changed)
-        self._coverage_log = CoverageLog()
+        self._source_log = SourceLog()
         self._names_checked: tuple[Config, set[str], list[str]] | None = None
         self._published: Inventory | None = None
         self._look_again: asyncio.TimerHandle | None = None
@@ -113,18 +116,18 @@ class Daemon:
     def has_listed(self) -> bool:
         return self._published is not None
 
-    def sources(self) -> list[Coverage]:
-        cluster = self._cluster.coverage if self._cluster else Coverage("kubernetes-api", "off")
+    def sources(self) -> list[SourceState]:
+        cluster = self._cluster.source_state if self._cluster else SourceState("kubernetes-api", "off")
         dropped = f"{logs.dropped_lines()} lines could not be written" if logs.dropped_lines() else ""
         own = [
-            self._store.coverage,
-            self._admin.coverage,
-            Coverage("log", "reduced" if dropped else "working", dropped),
+            self._store.source_state,
+            self._admin.source_state,
+            SourceState("log", "reduced" if dropped else "working", dropped),
         ]
-        services = [part.coverage for part in (self._holders, self._repair, self._config)]
-        services += [self._provisioning.coverage] if self._provisioning else []
-        services += self._dra.coverage() if self._dra else []
-        return [*self._watch.coverage(), *services, *self._nvml.coverage(), *own, cluster]
+        services = [part.source_state for part in (self._holders, self._repair, self._config)]
+        services += [self._provisioning.source_state] if self._provisioning else []
+        services += self._dra.source_state() if self._dra else []
+        return [*self._watch.source_state(), *services, *self._nvml.source_state(), *own, cluster]
 
     def registrations(self) -> Mapping[str, str | None]:
         """By resource: why the kubelet is not being served, if so."""
@@ -264,7 +267,7 @@ class Daemon:
         self.endpoints.prompt()
         await self._admin.maintain()
         await self.endpoints.retire_empty()
-        self._coverage_log.log_changes(self.sources())
+        self._source_log.log_changes(self.sources())
         self._log_name_warnings()
 
     def _log_name_warnings(self) -> None:

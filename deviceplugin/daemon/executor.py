@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 
 from deviceplugin.cards.node import Node
 from deviceplugin.config.settings import Settings
-from deviceplugin.host.writer.client import Outcome, give, writer_slot
+from deviceplugin.host.writer.client import Outcome, give, writer
 from deviceplugin.host.writer.steps import Step, summary
 from deviceplugin.logs import fields
 from deviceplugin.provision.orders import order_for
@@ -28,7 +28,7 @@ class Executor:
         self._telemetry = telemetry
         self._tell = tell
         self._turn: asyncio.Task[None] | None = None
-        self.slot = writer_slot(settings.state_dir)
+        self.slot = writer(settings.state_dir)
 
     @property
     def in_turn(self) -> bool:

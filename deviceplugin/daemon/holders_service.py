@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.config.settings import Settings
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.pod_resources import PodResources
-from deviceplugin.model import Coverage
 
 # The kubelet allows 100 requests a second to all of its clients together.
 _MIN_PAUSE = 0.25
@@ -27,19 +27,16 @@ class HoldersService:
         self._needed = asyncio.Event()
 
     @property
-    def coverage(self) -> Coverage:
+    def source_state(self) -> SourceState:
         unreadable = self._claims.checkpoint_problem
         if not self._asked:
-            return Coverage("holders", "idle", "not asked yet")
+            return SourceState("holders", "idle", "not asked yet")
         if self._api.problem is None:
-            return Coverage("holders", "reduced" if unreadable else "working", unreadable or "")
+            return SourceState("holders", "reduced" if unreadable else "working", unreadable or "")
         fallback = "holders come from the checkpoint and may be stale"
         if unreadable:
             fallback = f"{unreadable}; any device may be held"
-        return Coverage("holders", "reduced", f"{self._api.problem}; {fallback}")
-
-    def follow(self) -> None:
-        self.ask_if_needed()
+        return SourceState("holders", "reduced", f"{self._api.problem}; {fallback}")
 
     def ask_if_needed(self) -> None:
         # Provisioning can also wait for a pod that has another plugin's device.

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.listener import Listener
 from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, Reading, XidEvent
 from deviceplugin.host.nvml.poller import NvmlUse, Poller
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.inventory.engine import Engine
-from deviceplugin.model import Coverage
 from deviceplugin.tasks import Supervisor
 from deviceplugin.text import Coded, code_of
 
@@ -51,22 +51,18 @@ class NvmlService:
         engine: Engine,
         on_reading: Callable[[Reading], None],
         on_xid: Callable[[XidEvent], None],
-        supervisor: Supervisor | None = None,
+        tasks: Supervisor,
     ) -> None:
         self._settings = settings
         self._node = engine.node
         self.poller = Poller(settings.state_dir, on_reading)
         self._listener = Listener(settings.state_dir, on_xid)
-        tasks = supervisor or Supervisor()
         self._polling = _Job("nvml", self.poller.run, tasks)
         self._listening = _Job("nvml-events", self._listener.run, tasks)
         self._log_readable = False
         self.quiet = Quiet(settings.paths, settings.driver_root)
         self._why_wait: str | None = None
         self._kept_away: str | None = None
-
-    def follow(self, log_readable: bool) -> None:
-        self.adjust(log_readable)
 
     def adjust(self, log_readable: bool) -> None:
         node, settings, timings = self._node, self._settings, self._node.config.timings
@@ -85,7 +81,7 @@ class NvmlService:
     async def released(self) -> bool:
         """Waits for the helpers to end. False if one is stuck."""
         for _ in range(int(_RELEASE_WAIT / 0.02)):
-            if not (self.poller.slot.busy or self._listener.slot.busy):
+            if not (self.poller.helper.busy or self._listener.helper.busy):
                 return True
             await asyncio.sleep(0.02)
         return False
@@ -101,23 +97,27 @@ class NvmlService:
             self._kept_away = None
 
     def kill_helpers(self) -> None:
-        self.poller.slot.kill()
-        self._listener.slot.kill()
+        self.poller.helper.kill()
+        self._listener.helper.kill()
 
-    def coverage(self) -> list[Coverage]:
+    def source_state(self) -> list[SourceState]:
         if why := self._why_off():
-            return [Coverage(source, "off", str(why), code_of(why)) for source in ("nvml", "nvml-events")]
-        polls = self.poller.coverage if self._polling.use else Coverage("nvml", "idle", "no GPU is on NVIDIA's driver")
+            return [SourceState(source, "off", str(why), code_of(why)) for source in ("nvml", "nvml-events")]
+        polls = (
+            self.poller.source_state
+            if self._polling.use
+            else SourceState("nvml", "idle", "no GPU is on NVIDIA's driver")
+        )
         if self._why_wait:
-            polls = Coverage("nvml", "reduced", self._why_wait, LEFT_ALONE)
+            polls = SourceState("nvml", "reduced", self._why_wait, LEFT_ALONE)
         if self._listening.use:
-            return [polls, self._listener.coverage]
+            return [polls, self._listener.source_state]
         if self._node.config.nvml == "poll-only":
-            return [polls, Coverage("nvml-events", "off", "turned off")]
+            return [polls, SourceState("nvml-events", "off", "turned off")]
         if self._why_wait and not self._log_readable:
-            return [polls, Coverage("nvml-events", "reduced", f"{self._why_wait}; Xids go unseen", LEFT_ALONE)]
+            return [polls, SourceState("nvml-events", "reduced", f"{self._why_wait}; Xids go unseen", LEFT_ALONE)]
         why = "Xids come from the kernel log" if self._log_readable else "there is no Healthy vGPU to protect"
-        return [polls, Coverage("nvml-events", "idle", why)]
+        return [polls, SourceState("nvml-events", "idle", why)]
 
     def _why_off(self) -> str | None:
         if self._node.state.nvml_paused:

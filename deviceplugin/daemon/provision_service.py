@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple
 
+from deviceplugin.api.saved import Target, Work
+from deviceplugin.api.status import Progress, SourceState, Stage
 from deviceplugin.cards.observations import Provisioned
 from deviceplugin.config.settings import Settings
 from deviceplugin.daemon.executor import Executor
@@ -19,13 +21,11 @@ from deviceplugin.host.writer import programs
 from deviceplugin.host.writer.steps import Surveyed
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
-from deviceplugin.model import Coverage, Progress, Stage
 from deviceplugin.provision import tries
 from deviceplugin.provision.facts import PASSTHROUGH, NotYet, Refusal
 from deviceplugin.provision.judge import Judge
 from deviceplugin.provision.planner import Plan
 from deviceplugin.provision.rivals import likely_rival
-from deviceplugin.state.format import Target, Work
 
 _log = logging.getLogger(__name__)
 
@@ -65,11 +65,13 @@ class ProvisionService:
         self.due_in: float | None = None
 
     @property
-    def coverage(self) -> Coverage:
+    def source_state(self) -> SourceState:
         mode = self._node.config.provision
         if any(one.detail == _STUCK for one in self._node.progress.values()):
-            return Coverage("provisioning", "reduced", f"it waits for {_STUCK}")
-        return Coverage("provisioning", "off" if mode == "off" else "working", "dry run" if mode == "dry-run" else "")
+            return SourceState("provisioning", "reduced", f"it waits for {_STUCK}")
+        return SourceState(
+            "provisioning", "off" if mode == "off" else "working", "dry run" if mode == "dry-run" else ""
+        )
 
     def consider(self) -> None:
         """Call this before the lists are worked out, so that a card which is about to change is never offered."""

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 
 from deviceplugin.addresses import first_function
+from deviceplugin.api.saved import RepairTries
+from deviceplugin.api.status import SourceState
 from deviceplugin.config.settings import Settings
 from deviceplugin.daemon.executor import Executor
 from deviceplugin.health.repair_plans import Forbidden, is_broken, plan_for, remember_offered
 from deviceplugin.host.rebind import Plan
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
-from deviceplugin.model import Coverage
 from deviceplugin.report.telemetry import Telemetry
-from deviceplugin.state.format import RepairTries
 
 _log = logging.getLogger(__name__)
 
@@ -46,18 +46,15 @@ class RepairService:
         self.due_in: float | None = None
 
     @property
-    def coverage(self) -> Coverage:
+    def source_state(self) -> SourceState:
         mode = self._node.config.repair
         if mode != "off" and (self._blocked or (self.slot.busy and not self._running)):
-            return Coverage("repair", "reduced", "a repair is stuck in the kernel; no other starts until it ends")
-        return Coverage("repair", "off" if mode == "off" else "working", "dry run" if mode == "dry-run" else "")
+            return SourceState("repair", "reduced", "a repair is stuck in the kernel; no other starts until it ends")
+        return SourceState("repair", "off" if mode == "off" else "working", "dry run" if mode == "dry-run" else "")
 
     @property
     def _running(self) -> bool:
         return self._executor.in_turn
-
-    def follow(self) -> None:
-        self.consider()
 
     def consider(self) -> None:
         node, boot = self._node, self._node.state.boot

@@ -42,10 +42,8 @@ class Wakeup:
         self._last_full = float("-inf")
         self._prompted.set()
 
-    async def next(self, interval: float, look_again_in: float | None) -> Due:
+    async def next(self, interval: float) -> Due:
         timeout = self._last_full + interval - time.monotonic()
-        if look_again_in is not None:
-            timeout, self._scan = min(timeout, look_again_in), True
         if timeout > 0:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(timeout):

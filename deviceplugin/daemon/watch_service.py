@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Set
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.cards.incident_queue import IncidentQueue
 from deviceplugin.cards.observations import Reported, Scanned
 from deviceplugin.config.settings import Settings
@@ -15,7 +16,6 @@ from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.uevents import Uevent, Uevents
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
-from deviceplugin.model import Coverage
 from deviceplugin.report.telemetry import Telemetry
 
 _log = logging.getLogger(__name__)
@@ -58,8 +58,8 @@ class WatchService:
         if paths.kmsg.is_file():
             events.watch(paths.kmsg, self.kernel_log.drain, writes=True)
 
-    def coverage(self) -> list[Coverage]:
-        return [part.coverage for part in (self._scanner, self._uevents, self.file_events, self.kernel_log)]
+    def source_state(self) -> list[SourceState]:
+        return [part.source_state for part in (self._scanner, self._uevents, self.file_events, self.kernel_log)]
 
     def observations(self) -> tuple[Scanned, list[Reported]]:
         scanner = self._scanner
@@ -69,7 +69,7 @@ class WatchService:
     async def run(self) -> None:
         self.wakeup.scan_everything()  # after a failure, nothing says what was missed
         while True:
-            due = await self.wakeup.next(self._node.config.timings.interval, None)
+            due = await self.wakeup.next(self._node.config.timings.interval)
             if due.full:
                 # Before the reads, so that no change falls between them and their events.
                 self._uevents.maintain()

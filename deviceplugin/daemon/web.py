@@ -7,12 +7,12 @@ from http import HTTPStatus
 
 import msgspec
 
-from deviceplugin import read_key
+from deviceplugin.api import read_key
 from deviceplugin.daemon.core import Daemon
+from deviceplugin.daemon.http import HttpServer, Response, verdict
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.model import Inventory
-from deviceplugin.report.changes import CoverageLog
-from deviceplugin.report.http import HttpServer, Response, verdict
+from deviceplugin.report.changes import SourceLog
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
 from deviceplugin.report.rules import rules_of
 from deviceplugin.report.tally import tally
@@ -40,11 +40,11 @@ class Web:
         self._server = HttpServer(address, probes | reports, key)
 
     async def listen(self) -> None:
-        log = CoverageLog()
+        log = SourceLog()
         while True:
             await self._server.maintain()
-            log.log_changes([self._server.coverage])
-            if self._server.coverage.state == "working":
+            log.log_changes([self._server.source_state])
+            if self._server.source_state.state == "working":
                 return
             await asyncio.sleep(_BIND_RETRY)
 

@@ -7,19 +7,15 @@ Where that cannot be promised, there are only words.
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 
-from deviceplugin import reasons
 from deviceplugin.addresses import is_address
-from deviceplugin.cards.record import CardUse
-from deviceplugin.doctor.boot_advice import enable_iommu
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Action, Nature, Severity
+from deviceplugin.api.status import CardUse, DeviceStatus, FindingStatus, Kind
 from deviceplugin.doctor.no_vgpu import why_no_vgpu
-from deviceplugin.doctor.platform import read_text
-from deviceplugin.doctor.result import Advice
+from deviceplugin.doctor.platform import Advice, enable_iommu, read_text
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.host import sysfs
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
-from deviceplugin.model import Kind
-from deviceplugin.reasons import Action, Nature, Severity
-from deviceplugin.report.status import DeviceStatus, FindingStatus
 from deviceplugin.text import some
 
 _PCI = "/sys/bus/pci/devices"

@@ -126,7 +126,7 @@ async def _kernel_lines(settings: Settings, snapshot: Snapshot, known: Iterable[
     log = KernelLog(settings.paths, lambda batch, _: records.extend(batch))
     log.maintain()
     if not log.readable:
-        raise OSError(0, log.coverage.detail)
+        raise OSError(0, log.source_state.detail)
     ports = (function.bridges[-1] for function in snapshot.functions.values() if function.bridges)
     ours = {*snapshot.functions, *snapshot.mdevs, *snapshot.unidentified, *ports, *known}
 

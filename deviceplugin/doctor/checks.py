@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from deviceplugin import addresses, files, reasons
-from deviceplugin.cards.record import CardUse
+from deviceplugin import addresses, files
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Action
+from deviceplugin.api.results import Result, problem, unknown
+from deviceplugin.api.status import OVER_DRA, CardUse, FindingStatus, Kind
 from deviceplugin.doctor.advice import advise
-from deviceplugin.doctor.boot_advice import add_parameters, enable_iommu
-from deviceplugin.doctor.dra import check_cdi, check_driver
-from deviceplugin.doctor.paths import check_paths
-from deviceplugin.doctor.platform import describe_host, kernel_parameters, read_text
-from deviceplugin.doctor.result import Result, problem, unknown
+from deviceplugin.doctor.deployment import check_cdi, check_driver, check_paths
+from deviceplugin.doctor.platform import add_parameters, describe_host, enable_iommu, kernel_parameters, read_text
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
@@ -21,9 +21,6 @@ from deviceplugin.host.processes import VGPU_MANAGER, Processes, sees_the_node
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.kubelet import checkpoint, sockets
 from deviceplugin.kubelet.contract import KUBELET_SOCKET, OTHER_PLUGIN
-from deviceplugin.model import OVER_DRA, Kind
-from deviceplugin.reasons import Action
-from deviceplugin.report.status import FindingStatus
 from deviceplugin.text import cause, some
 
 _OWN_CHECKS = (reasons.PCI_DOMAIN, reasons.NO_VGPU_MANAGER)

@@ -2,10 +2,9 @@
 
 import re
 
-from deviceplugin import files, reasons
-from deviceplugin.doctor.boot_advice import enable_iommu
-from deviceplugin.doctor.platform import read_text
-from deviceplugin.doctor.result import Advice
+from deviceplugin import files
+from deviceplugin.api import reasons
+from deviceplugin.doctor.platform import Advice, enable_iommu, read_text
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.host.processes import VGPU_MANAGER, Processes
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function

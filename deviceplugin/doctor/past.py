@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from deviceplugin import addresses
+from deviceplugin.api import admin
+from deviceplugin.api.status import timestamp
 from deviceplugin.cards.history import entries_of
-from deviceplugin.report import admin
-from deviceplugin.report.status import timestamp
 from deviceplugin.state.store import read_saved
 
 

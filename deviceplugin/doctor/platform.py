@@ -1,18 +1,19 @@
-"""What the node runs, as far as advice depends on it. /proc shows that even from inside a pod."""
+"""What the node runs, and the advice that depends on that. /proc shows it even from inside a pod."""
 
 import os
 import re
+import shlex
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from deviceplugin import files
+from deviceplugin.api.results import Result
 from deviceplugin.config.settings import Settings
-from deviceplugin.doctor.result import Result
 from deviceplugin.host import processes
-from deviceplugin.host.nvml import operator
+from deviceplugin.host.nvml import quiet
 from deviceplugin.host.nvml.library import OPERATOR_DRIVER_ROOT
 
 _OUR_PARAMETERS = re.compile(r"\S*iommu\S*|intremap=\S*|pci=\S*|pcie_\S*|vfio\S*|pci-stub\S*|initcall_blacklist=\S*")
@@ -92,8 +93,40 @@ def describe_host(settings: Settings) -> Host:
         family = Family.RED_HAT
     else:
         family = Family.DEBIAN if re.search("Debian|Ubuntu", version) else Family.OTHER
-    validations = operator.validations(settings.driver_root)
+    validations = quiet.validations(settings.driver_root)
     in_pod = validations is not None and not files.exists(validations / "host-vgpu-manager-ready")
     root = settings.paths.proc / "1/root"
     is_visible = processes.sees_the_node(settings.paths.proc) and os.path.lexists(root / "bin/sh")
     return Host(family, "GenuineIntel" in cpu, "hypervisor" in cpu.split(), in_pod, root if is_visible else None)
+
+
+class Advice(NamedTuple):
+    """A command, words, or both. The fields are those of a Result."""
+
+    fix: str = ""
+    advice: str = ""
+    where: Literal["node", "pod", "cluster"] = "node"
+    then: str = ""
+
+
+_AT_NEXT_BOOT = "Then drain the node and reboot it."
+
+
+def add_parameters(host: Host, parameters: str) -> Advice:
+    """To the kernel command line. Never with the reboot, which would stop every VM."""
+    if host.family is Family.RED_HAT and host.can_run("grubby"):
+        return Advice(f"grubby --update-kernel=ALL --args={shlex.quote(parameters)}", _AT_NEXT_BOOT)
+    place = (
+        "the kernel arguments in the node's machine configuration" if host.is_immutable else "the kernel command line"
+    )
+    if host.family is Family.DEBIAN:
+        place = "GRUB_CMDLINE_LINUX in /etc/default/grub, and run update-grub"
+    return Advice(advice=f"Add {parameters} to {place}. {_AT_NEXT_BOOT}")
+
+
+def enable_iommu(host: Host) -> Advice:
+    firmware = "Enable VT-d, AMD-Vi or the SMMU in the firmware"
+    if not host.intel:  # the others need no parameter
+        return Advice(advice=f"{firmware}, and remove any parameter that turns it off. {_AT_NEXT_BOOT}")
+    advice = add_parameters(host, "intel_iommu=on iommu=pt")
+    return advice._replace(advice=f"{firmware} too. {advice.advice}")

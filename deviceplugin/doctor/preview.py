@@ -3,34 +3,17 @@
 import asyncio
 import contextlib
 
-from msgspec import Struct
-
+from deviceplugin.api import admin
+from deviceplugin.api.results import CardPlan, Preview
+from deviceplugin.api.status import Stage
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.doctor.survey import look_once, surveyed_judge
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.writer import programs
-from deviceplugin.host.writer.client import give, writer_slot
-from deviceplugin.model import Holder, Stage
+from deviceplugin.host.writer.client import give, writer
+from deviceplugin.model import Holder
 from deviceplugin.provision.orders import order_for
-from deviceplugin.report import admin
-
-
-class CardPlan(Struct, frozen=True, rename="camel"):
-    """One entry of `deviceplugin plan --output json`."""
-
-    address: str
-    model: str
-    stage: Stage
-    detail: str = ""  # why it is refused, or left alone
-    steps: tuple[str, ...] = ()
-    then: str = ""  # what can be planned only after those steps
-    waits_for: str = ""
-
-
-class Preview(Struct, frozen=True):
-    provision: str
-    cards: list[CardPlan]
 
 
 def preview(settings: Settings, config: Config) -> Preview:
@@ -59,7 +42,7 @@ async def _preview(settings: Settings, config: Config) -> Preview:
         planned = judge.plan(card, target, programs.vfio_module(settings.paths, places, card))
         if not (waits := judge.holders(card, names)):
             order = order_for(settings, engine.node, card, planned.steps, only_read=True)
-            slot = writer_slot(settings.state_dir, "survey.lock")
+            slot = writer(settings.state_dir, "survey.lock")
             look = await give(slot, order, config.timings.nvml_deadline, lambda _: None)
             waits = look.in_use_by or look.failure
         cards.append(

@@ -1,12 +1,12 @@
 """What a card is, what it does now and what it did before: all that its advice may go by."""
 
-from deviceplugin import reasons
 from deviceplugin.addresses import first_function, is_address
+from deviceplugin.api import reasons
+from deviceplugin.api.status import CardStatus
 from deviceplugin.doctor.platform import Host
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host import sysfs
 from deviceplugin.host.snapshot import Function
-from deviceplugin.report.status import CardStatus
 from deviceplugin.text import some
 
 

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from deviceplugin import files
-from deviceplugin.state.format import PreparedClaim, PreparedDevice
+from deviceplugin.api.saved import PreparedClaim, PreparedDevice
 
 _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
 # Newest first. A reader takes the first that it knows, and KubeVirt up to 1.9 knows only the last.

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from deviceplugin.api.status import Kind
 from deviceplugin.cards.record import Card
-from deviceplugin.discovery.pools import Pools
+from deviceplugin.config.pools import Pools
+from deviceplugin.health.finding import Finding
+from deviceplugin.host.device import COMPANION_CLASSES, Device
 from deviceplugin.host.snapshot import NVSWITCH_CLASS
-from deviceplugin.model import COMPANION_CLASSES, Device, Finding, Kind
 
 Attributes = dict[str, dict[str, str | int]]
 

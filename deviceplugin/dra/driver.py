@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Literal, NamedTuple
 
 from deviceplugin.allocation.gate import Gate
+from deviceplugin.api.status import SourceState
 from deviceplugin.cards.observations import Moving, Obstructed
 from deviceplugin.cards.record import Card
 from deviceplugin.config.settings import Settings
@@ -19,7 +20,6 @@ from deviceplugin.dra.sides import Sides
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.contract import Meter
 from deviceplugin.logs import fields
-from deviceplugin.model import Coverage
 from deviceplugin.tasks import Supervisor
 from deviceplugin.text import code_of
 
@@ -71,9 +71,9 @@ class Driver:
     def due_in(self) -> float | None:
         return self._sides.due_in
 
-    def coverage(self) -> list[Coverage]:
+    def source_state(self) -> list[SourceState]:
         state: Literal["reduced", "working"] = "reduced" if self.problem else "working"
-        return [Coverage("dra", state, str(self.problem or ""), code_of(self.problem)), self._publisher.coverage]
+        return [SourceState("dra", state, str(self.problem or ""), code_of(self.problem)), self._publisher.source_state]
 
     async def close(self) -> None:
         """The slices stay, for the next instance. The kubelet deletes them if none comes."""

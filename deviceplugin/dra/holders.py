@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterator, Mapping
 
+from deviceplugin.api.saved import PreparedClaim
 from deviceplugin.dra.devices import name_of
 from deviceplugin.inventory.engine import Engine, prepared_holders
 from deviceplugin.kubelet.claims import Dynamic
 from deviceplugin.model import Holder
-from deviceplugin.state.format import PreparedClaim
 
 _UNPREPARE_TAKES = 30.0  # from a pod's end; only after that is a claim taken for abandoned
 

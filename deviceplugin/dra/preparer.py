@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from deviceplugin import reasons
 from deviceplugin.allocation.gate import Gate, why_refused
 from deviceplugin.allocation.nodes import NotReady
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import PreparedClaim, PreparedDevice
 from deviceplugin.dra.claim_files import ClaimFiles
 from deviceplugin.dra.devices import Served
 from deviceplugin.dra.holders import DraHolders
@@ -18,7 +19,6 @@ from deviceplugin.host.attributes import trouble_from
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.kubelet.contract import Refused
 from deviceplugin.logs import fields
-from deviceplugin.state.format import PreparedClaim, PreparedDevice
 from deviceplugin.tasks import on_own_thread
 from deviceplugin.text import cause
 

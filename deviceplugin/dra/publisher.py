@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.config.settings import Settings
 from deviceplugin.dra.devices import Attributes
 from deviceplugin.dra.slices import Owner, writes_for
 from deviceplugin.host.container_runtime import cdi_support
-from deviceplugin.model import Coverage
 from deviceplugin.tasks import Supervisor, on_own_thread
 from deviceplugin.text import cause
 
@@ -51,18 +51,18 @@ class Publisher:
             tasks.start("dra-watch", lambda: on_own_thread("dra-watch", self._keep_watching))
 
     @property
-    def coverage(self) -> Coverage:
+    def source_state(self) -> SourceState:
         if self._resting:
-            return Coverage(_SOURCE, "off", "the plugin may not write ResourceSlices")
+            return SourceState(_SOURCE, "off", "the plugin may not write ResourceSlices")
         since = self._busy_since
         slow = "the API server is slow" if since and time.monotonic() > since + _SLOW else None
         if problem := self._problem or slow:
-            return Coverage(
+            return SourceState(
                 _SOURCE, "reduced", f"cannot publish ResourceSlices ({problem}); the scheduler's view is stale"
             )
         if self._watch_problem:
-            return Coverage(_SOURCE, "reduced", f"cannot watch ResourceSlices ({self._watch_problem})")
-        return Coverage(_SOURCE, "working" if self._owner else "idle")
+            return SourceState(_SOURCE, "reduced", f"cannot watch ResourceSlices ({self._watch_problem})")
+        return SourceState(_SOURCE, "working" if self._owner else "idle")
 
     def api(self) -> "DraApi":
         from deviceplugin.dra.api import DraApi  # slow, so not on the way to the first list

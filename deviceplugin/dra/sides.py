@@ -3,8 +3,8 @@
 import time
 from collections.abc import Mapping, Set
 
+from deviceplugin.cards.devices import as_passthrough
 from deviceplugin.cards.node import Node
-from deviceplugin.discovery.devices import as_passthrough
 from deviceplugin.inventory.engine import Engine
 
 DRA, DEVICE_PLUGIN = "DRA", "the device plugin"

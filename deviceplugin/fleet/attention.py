@@ -4,29 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from msgspec import Struct
-
-from deviceplugin.doctor.result import Result
+from deviceplugin.api.reasons import CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED, Action, Severity
+from deviceplugin.api.results import Group, Result
+from deviceplugin.api.status import Rule, Stage, Status
 from deviceplugin.fleet.poll import Answer
 from deviceplugin.fleet.views import Filter, answered
-from deviceplugin.model import Stage
-from deviceplugin.reasons import CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED, Action, Severity
-from deviceplugin.report.rules import Rule
-from deviceplugin.report.status import Status
 from deviceplugin.text import nearest, some
 
 # Which device it is does not make a finding another one.
 _DEVICE_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
-class Group(Struct, frozen=True):
-    """One finding. `results` has each node's own words and commands, and no key for the fleet as a whole."""
-
-    check: str
-    outcome: str
-    warning: bool
-    evidence: str
-    results: dict[str, list[Result]]
 
 
 def grouped(found: Iterable[tuple[str, Result]]) -> list[Group]:

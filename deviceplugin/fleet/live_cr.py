@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from deviceplugin.doctor.kubevirt_cr import Cr, read_crs
 from deviceplugin.fleet.kubectl import Api, ClusterError
 from deviceplugin.fleet.members import Listed
+from deviceplugin.kubevirt.cr import Cr, read_crs
 
 # HCO comes first, because it undoes any change to the KubeVirt CR.
 _PLACES = (

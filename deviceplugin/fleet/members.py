@@ -7,9 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from deviceplugin import read_key
+from deviceplugin.api import read_key
+from deviceplugin.api.status import CONDITION_TYPE
 from deviceplugin.fleet.kubectl import Api, ClusterError
-from deviceplugin.report.announcements import CONDITION_TYPE
 from deviceplugin.text import nearest
 
 _T = TypeVar("_T")

@@ -2,32 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from enum import StrEnum
 from http import HTTPStatus
 from typing import NamedTuple, TypeVar
 
+from deviceplugin.api.results import Reach
+from deviceplugin.api.status import Rule, Status
 from deviceplugin.fleet.kubectl import Api, ClusterError, Kubectl
 from deviceplugin.fleet.members import Member, Pod
-from deviceplugin.report.rules import Rule
-from deviceplugin.report.status import Status
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
 
-Progress = Callable[[int, int], None]
+OnProgress = Callable[[int, int], None]
 
 _AT_ONCE = 128  # under the 256 descriptors that macOS allows by default
 EXECS_AT_ONCE = 16  # each is a kubectl process
 _EXEC_TAKES = 10.0
-
-
-class Reach(StrEnum):
-    """Only a node that has answered is counted."""
-
-    ANSWERED = "answered"
-    SILENT = "no-answer"
-    OLD = "old-version"
-    NO_POD = "no-pod"
 
 
 class Answer(NamedTuple):
@@ -39,7 +29,7 @@ class Answer(NamedTuple):
 
 
 async def each(
-    items: Sequence[_T], ask: Callable[[_T], Awaitable[_U]], progress: Progress, at_once: int = _AT_ONCE
+    items: Sequence[_T], ask: Callable[[_T], Awaitable[_U]], progress: OnProgress, at_once: int = _AT_ONCE
 ) -> list[_U]:
     room, done = asyncio.Semaphore(at_once), 0
 
@@ -56,7 +46,7 @@ async def each(
 
 
 async def poll(
-    kubectl: Kubectl, api: Api, members: Sequence[Member], deadline: float, progress: Progress
+    kubectl: Kubectl, api: Api, members: Sequence[Member], deadline: float, progress: OnProgress
 ) -> list[Answer]:
     room_to_exec = asyncio.Semaphore(EXECS_AT_ONCE)
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from deviceplugin.fleet.kubectl import ClusterError, Kubectl
 from deviceplugin.fleet.members import Member, Pod
-from deviceplugin.fleet.poll import EXECS_AT_ONCE, Progress, each
+from deviceplugin.fleet.poll import EXECS_AT_ONCE, OnProgress, each
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ async def ask_all(
     arguments: Sequence[str],
     kind: type[_T],
     deadline: float,
-    progress: Progress,
+    progress: OnProgress,
     stdin: bytes | None = None,
 ) -> dict[str, _T | ClusterError]:
     """Each node's JSON output, or why there is none."""

@@ -1,17 +1,14 @@
-"""From the nodes' answers to the rows that are shown. They are also the JSON output, so fields may only be added."""
+"""From the nodes' answers to the rows that are shown."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from deviceplugin.addresses import first_function
-from deviceplugin.fleet.poll import Answer, Reach
-from deviceplugin.model import OVER_DRA, Identity
-from deviceplugin.report.status import DeviceStatus, HolderStatus, Status
-from deviceplugin.report.tally import DeviceState
+from deviceplugin.api.results import CardRow, HolderRow, NodeRow, ResourceRow
+from deviceplugin.api.status import OVER_DRA, DeviceState, DeviceStatus, HolderStatus, Status
+from deviceplugin.fleet.poll import Answer
 
 
 class Filter(NamedTuple):
@@ -53,44 +50,6 @@ class Filter(NamedTuple):
     def cards(self, status: Status) -> set[str] | None:
         """None for all of them."""
         return {first_function(device.gpu) for _, device in self.devices(status)} if any(self) else None
-
-
-class _Row(Struct, frozen=True, rename="camel"):
-    pass
-
-
-class ResourceRow(_Row, frozen=True):
-    name: str
-    nodes: int
-    counts: dict[str, int]
-
-
-class NodeRow(_Row, frozen=True):
-    name: str
-    reach: Reach
-    detail: str
-    version: str | None
-    cards: int | None
-    counts: dict[str, int] | None  # None unless it answered
-
-
-class CardRow(_Row, frozen=True):
-    node: str
-    address: str
-    use: str
-    identity: Identity
-    devices: int
-    held: int
-    reasons: list[str]
-
-
-class HolderRow(_Row, frozen=True):
-    holder: HolderStatus
-    node: str
-    resource: str
-    device: str
-    gpu: str
-    healthy: bool
 
 
 def answered(answers: Sequence[Answer]) -> list[tuple[str, Status]]:

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Action, Severity
+from deviceplugin.api.saved import Boot, Fault
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, flapping, links, xids
-from deviceplugin.health.ledger import Ledger
+from deviceplugin.health.finding import Finding, finding
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import Function, Snapshot
-from deviceplugin.model import Device, Finding, finding
-from deviceplugin.reasons import Action, Severity
-from deviceplugin.state.format import Boot, Cordon, Fault
 
 
 def recall(boot: Boot, gpus: Iterable[Function], config: Config, now: float) -> list[Fault]:
@@ -64,9 +64,6 @@ class Findings:
             if instance is None or device.mig_instance in (None, instance)
         ]
 
-    def of_lost(self, device: Device) -> list[Finding]:
-        return [checks.of_lost(device, self._snapshot)]
-
     def configured(self, findings: Iterable[Finding]) -> list[Finding]:
         """With the severities that the configuration gives them."""
         severities = self._config.severity
@@ -85,14 +82,3 @@ class Findings:
         if fault.reason == reasons.NVLINK_FATAL:
             return replace(found, severity=by_xid.get(fault.xid or 0, found.severity))
         return replace(found, needs=Action.REBOOT) if fault.needs_reboot else found
-
-
-class Assessment(Findings):
-    """Findings, with what is remembered taken from a ledger."""
-
-    def __init__(self, snapshot: Snapshot, ledger: Ledger, cordons: dict[str, Cordon], config: Config) -> None:
-        cordoned = cordon_faults({key: cordon.reason for key, cordon in cordons.items()})
-        super().__init__(snapshot, [*recall(ledger.boot, snapshot.gpus, config, ledger.clock()), *cordoned], config)
-
-    def suspects(self, present: Mapping[str, Device]) -> set[str]:
-        return {device_id for device_id, device in present.items() if self.of_present(device)}

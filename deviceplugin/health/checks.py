@@ -1,12 +1,18 @@
-"""What is wrong right now, from one snapshot. No memory and no I/O."""
+"""What is wrong with a device right now, or keeps QEMU from using it, from one snapshot. No memory and no I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from deviceplugin import reasons
-from deviceplugin.health import obstacles
-from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
+from msgspec.structs import replace
+
+from deviceplugin import addresses
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Severity
+from deviceplugin.api.status import Kind
+from deviceplugin.health.finding import Finding, finding
+from deviceplugin.host.device import Device
+from deviceplugin.host.processes import VGPU_MANAGER
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Platform, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Device, Finding, Kind, finding
 
 
 def of_hardware(function: Function) -> list[Finding]:
@@ -51,16 +57,12 @@ def of_present(device: Device, snapshot: Snapshot) -> list[Finding]:
         found.append(no_node(device.id, f"/dev/vfio/{group}"))
     elif "vfio" not in snapshot.vfio_nodes:
         found.append(no_node(device.id, "/dev/vfio/vfio"))
-    found += obstacles.of_any_device(device.id, snapshot.platform)
+    found += of_any_device(device.id, snapshot.platform)
     if device.is_vgpu:
-        found += obstacles.of_vgpu(device, snapshot)
+        found += of_vgpu(device, snapshot)
     if device.kind is not Kind.MDEV:
-        found += obstacles.of_pci_device(snapshot.functions[device.id], snapshot)
+        found += of_pci_device(snapshot.functions[device.id], snapshot)
     return found
-
-
-def not_ready(present: Mapping[str, Device], snapshot: Snapshot) -> set[str]:
-    return {device_id for device_id, device in present.items() if of_present(device, snapshot)}
 
 
 def of_lost(device: Device, snapshot: Snapshot) -> Finding:
@@ -110,3 +112,35 @@ def group_in_use(device: Device, held: str) -> Finding:
 
 def _on(driver: str | None) -> str:
     return f"is now on {driver}" if driver else "has no driver"
+
+
+def of_any_device(device_id: str, platform: Platform) -> Iterator[Finding]:
+    if platform.no_backend:
+        yield finding(reasons.NO_IOMMU_BACKEND, device_id, "vfio is loaded without vfio_iommu_type1")
+
+
+def of_pci_device(function: Function, snapshot: Snapshot) -> Iterator[Finding]:
+    """For a function that a VM is given by its address. An mdev's IOMMU and interrupts are emulated."""
+    address, card = function.address, snapshot.functions.get(function.physfn or "")
+    if not addresses.kubevirt_can_parse(address):
+        message = f"KubeVirt cannot parse the domain of {address}, which has more than four digits"
+        yield finding(reasons.PCI_DOMAIN, address, message)
+    if function.direct_regions:
+        message = f"the firmware demands a 1:1 mapping of {function.direct_regions[0]} in IOMMU group {function.group}"
+        found = finding(reasons.DIRECT_MAPPING, address, message)
+        yield replace(found, severity=Severity.WARNING) if snapshot.platform.allows_direct_mappings else found
+    if snapshot.platform.unsafe_interrupts:
+        yield finding(reasons.NO_INTERRUPT_REMAPPING, address, "the node runs without interrupt remapping")
+    if framebuffer := snapshot.platform.framebuffers.get(address):
+        yield finding(reasons.BAR_IN_USE, address, f"the host's console ({framebuffer}) holds a BAR of {address}")
+    if card and is_vfio_driver(card.driver) and is_vfio_driver(function.driver):
+        yield finding(reasons.VF_TOKEN, address, f"{address} needs a VF token while its card is on {card.driver}")
+    if card and card.driver == NVIDIA_DRIVER and card.address in function.mates:
+        message = f"{address} shares IOMMU group {function.group} with its own card, {card.address}"
+        yield finding(reasons.ACS_OFF, address, message)
+
+
+def of_vgpu(device: Device, snapshot: Snapshot) -> Iterator[Finding]:
+    gpu = snapshot.functions.get(device.gpu)
+    if snapshot.platform.no_vgpu_manager and gpu and gpu.driver == NVIDIA_DRIVER:
+        yield finding(reasons.NO_VGPU_MANAGER, device.gpu, f"no {VGPU_MANAGER} process runs, so no vGPU can start")

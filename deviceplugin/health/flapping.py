@@ -2,20 +2,15 @@
 
 from collections.abc import Set
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Boot, Fault, Flapping
 from deviceplugin.config.schema import Timings
-from deviceplugin.state.format import Boot, Fault, Flapping
 
 _STRIKES = 3
 _WINDOW = 600.0
 _MAX_HOLDS = 32
 
 Scope = tuple[str, int | None]  # a function, and perhaps one MIG instance of it
-
-
-def hold_downs(boot: Boot, faulty: Set[Scope], timings: Timings, now: float) -> list[Fault]:
-    note_faulty(boot, faulty, timings, now)
-    return held_down(boot, timings, now)
 
 
 def note_faulty(boot: Boot, faulty: Set[Scope], timings: Timings, now: float) -> None:

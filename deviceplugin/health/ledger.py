@@ -4,10 +4,10 @@ from collections.abc import Callable, Container
 
 from msgspec.structs import replace
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Boot, Fault
 from deviceplugin.health import occupancy
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
-from deviceplugin.state.format import Boot, Fault
 
 _MAX_XID_WARNINGS = 32  # for each GPU
 
@@ -49,13 +49,9 @@ class Ledger:
     def start_afresh(self, subject: str) -> None:
         """The device was removed and has returned."""
         self.drop(subject)
-        self._forget_failed_starts(subject)
+        self.boot.failed_vgpus.pop(subject, None)
         if self.boot.aer_counts.pop(subject, None) is not None:
             self.boot.replugged.add(subject)
-
-    def _forget_failed_starts(self, gpu: str) -> None:
-        self.boot.failed_starts.pop(gpu, None)
-        self.boot.failed_vgpus.pop(gpu, None)
 
     def clearable(self, subject: str) -> set[str]:
         boot = self.boot
@@ -85,13 +81,9 @@ class Ledger:
             tries.count, tries.next_at = 0, 0.0
         if (work := boot.work.get(subject)) and not work.active:
             del boot.work[subject]
-        self._forget_failed_starts(subject)
+        self.boot.failed_vgpus.pop(subject, None)
         boot.link_widths.pop(subject, None)
         boot.flapping = [record for record in boot.flapping if record.subject != subject]
-
-    def follow(self, snapshot: Snapshot) -> None:
-        self.expire()
-        self.reconcile(snapshot)
 
     def expire(self) -> None:
         now = self.clock()

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Boot, Fault
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.host.snapshot import Function
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import Finding, finding
-from deviceplugin.state.format import Boot, Fault
 
 
 def is_watched(gpu: Function) -> bool:
@@ -34,8 +33,3 @@ def narrowed(boot: Boot, gpu: Function) -> Iterator[Fault]:
     width, widest = gpu.vitals.link_width, boot.link_widths.get(gpu.address, 0)
     if width and width < widest:
         yield Fault(gpu.address, reasons.LINK_NARROWED, f"the link of {gpu.address} went from x{widest} to x{width}")
-
-
-def follow_link(ledger: Ledger, gpu: Function, warning_lasts: float) -> Iterator[Finding]:
-    note_link(ledger, gpu, warning_lasts)
-    yield from (finding(fault.reason, fault.subject, fault.message) for fault in narrowed(ledger.boot, gpu))

@@ -2,11 +2,11 @@
 
 from collections.abc import Container, Iterator
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Fault
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.health.triage import note_recovery_action
 from deviceplugin.host.nvml.messages import Reading
-from deviceplugin.state.format import Fault
 
 _MANY_RETIRED_PAGES = 60
 _FROM_NVML = frozenset(code for code, reason in reasons.REASONS.items() if reason.source == "NVML")

@@ -6,9 +6,9 @@ except an open raises it while the function stays bound to VFIO.
 
 from collections.abc import Mapping
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.health.finding import Finding, finding
 from deviceplugin.host.snapshot import Function, Opener, Use
-from deviceplugin.model import Finding, finding
 
 IdleCounts = dict[str, tuple[int, int]]  # by address: the binding, and the lowest count seen under it
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from deviceplugin import reasons
 from deviceplugin.addresses import first_function
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Fault
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.state.format import Fault
 
 _RECOVERY_TAKES = 150.0  # from an error to the kernel's verdict; a link reset can wait a minute
 _AER = (What.AER_FATAL, What.AER_NON_FATAL, What.AER_FAILED, What.AER_RECOVERED)

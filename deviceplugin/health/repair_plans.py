@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable
 
-from deviceplugin import reasons
 from deviceplugin.addresses import first_function
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Severity
+from deviceplugin.api.saved import Boot, Offered
 from deviceplugin.config.schema import Config
 from deviceplugin.host.rebind import Binding, Plan
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.reasons import Severity
-from deviceplugin.state.format import Boot, Offered
 
 
 class Forbidden(Exception):

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Severity
+from deviceplugin.api.saved import Fault
 from deviceplugin.config.schema import Config
 from deviceplugin.health import xids
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.health.ledger import Ledger
 from deviceplugin.health.pcie_triage import PcieTriage
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
-from deviceplugin.reasons import Severity
-from deviceplugin.state.format import Fault
 
 _FAILED_STARTS = 3
 _FAILED_STARTS_WITHIN = 600.0
@@ -48,11 +48,9 @@ class Triage:
         self._pcie = PcieTriage(ledger)
         self.xid_counts: Counter[tuple[str, int]] = Counter()
 
-    def take(
-        self, incident: Incident, snapshot: Snapshot, config: Config, history: bool = False, at: float | None = None
-    ) -> None:
+    def take(self, incident: Incident, snapshot: Snapshot, config: Config, history: bool, at: float) -> None:
         """`history` is from before the daemon first ran here: it may have been dealt with."""
-        subject, at = incident.subject, self._ledger.clock() if at is None else at
+        subject = incident.subject
         if incident.what is What.ENUMERATED:
             self._ledger.drop(subject)
         elif incident.what is What.START_FAILED:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from deviceplugin.reasons import Severity
+from deviceplugin.api.reasons import Severity
 
 RECOVERY_ACTION_CHANGED = 154
 FELL_OFF_THE_BUS = 79

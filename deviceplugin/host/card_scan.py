@@ -10,11 +10,11 @@ from deviceplugin.host.attributes import trouble_from
 from deviceplugin.host.buses import Members
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.mdev_scan import MdevScanner
-from deviceplugin.host.mdev_types import MdevTypes
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.pci_scan import PciScanner
 from deviceplugin.host.snapshot import Snapshot, Trouble, Use
 from deviceplugin.host.use import read_use
+from deviceplugin.host.vgpu_types import MdevTypes
 
 
 class Round(NamedTuple):

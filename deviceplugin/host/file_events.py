@@ -18,7 +18,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import BaseObserver, EventEmitter, ObservedWatch
 
-from deviceplugin.model import Coverage
+from deviceplugin.api.status import SourceState
 from deviceplugin.text import cause
 
 if sys.platform == "linux":
@@ -134,7 +134,7 @@ class FileEvents:
     def __init__(self) -> None:
         self._observer: BaseObserver | None = None
         self._targets: list[_Target] = []
-        self.coverage = Coverage("file-events", "idle")
+        self.source_state = SourceState("file-events", "idle")
 
     def watch(self, path: Path, callback: Callable[[], None], writes: bool = False) -> None:
         """Takes effect at the first `maintain` that finds the path."""
@@ -152,7 +152,7 @@ class FileEvents:
                 self._attach(target)
             except (OSError, RuntimeError) as error:
                 problem = f"cannot watch {target.path} ({cause(error)}); it is seen by the periodic check"
-        self.coverage = Coverage("file-events", "reduced" if problem else "working", problem or "")
+        self.source_state = SourceState("file-events", "reduced" if problem else "working", problem or "")
 
     def _running_observer(self) -> BaseObserver:
         if self._observer is None or not self._observer.is_alive():

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from deviceplugin.host.crew import Abandoned, Crew
+from deviceplugin.host.read_pool import Abandoned, ReadPool
 
 T = TypeVar("T")
 
@@ -49,9 +49,9 @@ def _read(path: str, size: int, offset: int) -> bytes | OSError:
 class Guard:
     """Watches the reads of one scan at a time. The daemon has one for each card."""
 
-    def __init__(self, crew: Crew | None = None) -> None:
+    def __init__(self, pool: ReadPool | None = None) -> None:
         self._lock = threading.Lock()
-        self._crew = crew or Crew()
+        self._pool = pool or ReadPool()
         self._current: _Read | None = None
         self._stuck: dict[str, _Read] = {}
         # Results that came too late for their scan. Using them lets a slow device pass.
@@ -105,7 +105,7 @@ class Guard:
                 self._late.pop(read, None)
             return result
 
-        return self._crew.submit(attempt, self._abandon_overdue_read, urgent)
+        return self._pool.submit(attempt, self._abandon_overdue_read, urgent)
 
     def _abandon_overdue_read(self) -> bool:
         with self._lock:

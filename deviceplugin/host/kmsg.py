@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Callable
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.syslog import Record, Syslog
-from deviceplugin.model import Coverage
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class KernelLog:
         self._on_records = on_records
         self._descriptor: int | None = None
         self._partial = b""
-        self.coverage = Coverage("kernel-log", "idle")
+        self.source_state = SourceState("kernel-log", "idle")
 
     @property
     def readable(self) -> bool:
@@ -60,7 +60,7 @@ class KernelLog:
             if self._may_call_the_kernel:
                 self._read_syslog(Syslog())
             return
-        self.coverage = Coverage("kernel-log", "working")
+        self.source_state = SourceState("kernel-log", "working")
         with contextlib.suppress(PermissionError):  # a regular file cannot be polled; file events cover it
             asyncio.get_running_loop().add_reader(self._descriptor, self.drain)
         backlog = self._read(_MAX_BACKLOG)
@@ -81,7 +81,7 @@ class KernelLog:
             self._syslog = None
             self._report_down(error, f"{self._path}, nor call syslog(2), which needs CAP_SYSLOG")
             return
-        self.coverage = Coverage("kernel-log", "working")
+        self.source_state = SourceState("kernel-log", "working")
         if records or is_backlog:
             self._on_records(records, is_backlog)
 
@@ -110,4 +110,4 @@ class KernelLog:
 
     def _report_down(self, error: OSError, what: str = "") -> None:
         detail = f"cannot read {what or self._path} ({cause(error)}); Xids, failed resets and vGPU starts go unseen"
-        self.coverage = Coverage("kernel-log", "reduced", detail)
+        self.source_state = SourceState("kernel-log", "reduced", detail)

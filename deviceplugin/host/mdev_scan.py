@@ -10,7 +10,7 @@ from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.pci_scan import IsStale, PciScanner
 from deviceplugin.host.snapshot import Mdev
-from deviceplugin.host.vf_glance import has_instance
+from deviceplugin.host.vf_quick_check import has_instance
 
 
 class MdevScanner:
@@ -18,7 +18,6 @@ class MdevScanner:
 
     def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float], pci: PciScanner) -> None:
         self._devices = str(paths.mdev_devices)
-        self._drivers = str(paths.mdev_drivers)
         self._parents = str(paths.pci_devices)
         self._guard = guard
         self._clock = clock
@@ -26,15 +25,7 @@ class MdevScanner:
         self.mdevs: dict[str, Mdev] = {}
         self.foreign: set[str] = set()
 
-    def scan(
-        self,
-        full: bool,
-        is_stale: IsStale,
-        listing: Mapping[str, int] | None = None,
-        bound: sysfs.BoundDevices | None = None,
-    ) -> None:
-        listing = sysfs.inodes(self._devices) if listing is None else listing
-        bound = bound or sysfs.bound_devices(self._drivers)
+    def scan(self, full: bool, is_stale: IsStale, listing: Mapping[str, int], bound: sysfs.BoundDevices) -> None:
         for uuid in self.mdevs.keys() - listing.keys():
             del self.mdevs[uuid]
         self.foreign = set()

@@ -11,12 +11,12 @@ from deviceplugin.addresses import is_address
 from deviceplugin.files import exists, is_absence
 from deviceplugin.host import identity, sysfs, vitals
 from deviceplugin.host.attributes import Attributes, trouble_from
-from deviceplugin.host.bars import read_bars
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Trouble, Vitals
-from deviceplugin.host.type_lists import TypeList
-from deviceplugin.host.vf_glance import VfGlance
+from deviceplugin.host.vf_quick_check import VfQuickCheck
+from deviceplugin.host.vgpu_types import TypeList
+from deviceplugin.host.vitals import read_bars
 
 _NVIDIA = "10de"
 _BRIDGE_CLASSES = ("0600", "0604")
@@ -30,7 +30,7 @@ IsStale = Callable[[str, str | None], bool]
 
 
 class PciScanner:
-    """Keeps the records of some functions: one card's, or by default the whole bus's."""
+    """Keeps the records of one card's functions."""
 
     def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float]) -> None:
         self._paths = paths
@@ -45,24 +45,17 @@ class PciScanner:
         self._full_scans = 0
         self.details_were_due = False  # in the last scan
         self._listing: dict[str, int] = {}
-        self._glance = VfGlance(paths, guard)
+        self._quick_check = VfQuickCheck(paths, guard)
         self.functions: dict[str, Function] = {}
         self.foreign: dict[str, int] = {}
         self.unidentified: dict[str, Trouble] = {}
         self.creatable_types: Mapping[str, Mapping[int, str]] = {}
 
-    def scan(
-        self,
-        full: bool,
-        is_stale: IsStale,
-        listing: Mapping[str, int] | None = None,
-        bound: sysfs.BoundDevices | None = None,
-    ) -> None:
-        listing = sysfs.inodes(self._devices) if listing is None else listing
+    def scan(self, full: bool, is_stale: IsStale, listing: Mapping[str, int], bound: sysfs.BoundDevices) -> None:
         if listing != self._listing:
             self._take_listing(listing)
         self.details_were_due = numa_due = full and self._details_due
-        self._glance.begin(bound)
+        self._quick_check.begin(bound)
         for address, inode in self._listing.items():
             known = self.functions.get(address)
             if known is None or known.inode != inode or not known.pci_id or self._became_a_vf(known):
@@ -72,7 +65,7 @@ class PciScanner:
                 not (known.physfn and known.driver)
                 or known.trouble
                 or is_stale(address, known.group)
-                or (full and not self._glance.is_unchanged(known, numa_due))
+                or (full and not self._quick_check.is_unchanged(known, numa_due))
             ):
                 self.functions[address] = self._refresh(known, full, numa_due, named=is_stale(address, ""))
         self._learn_types(due=full and self._full_scans % _TYPE_LISTS_EVERY == 0)
@@ -83,7 +76,7 @@ class PciScanner:
         for table in (self.functions, self.foreign, self.unidentified, *remembered):
             for address in table.keys() - listing.keys():
                 del table[address]
-        self._glance.alone.clear()  # a newcomer may have joined any group
+        self._quick_check.alone.clear()  # a newcomer may have joined any group
         self._listing = dict(sorted(listing.items()))
 
     def _became_a_vf(self, known: Function) -> bool:
@@ -146,9 +139,9 @@ class PciScanner:
         members = sysfs.group_members(self._groups, group) if group and for_vms else []
         blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and members else ()
         if members == [function.address]:
-            self._glance.alone.add(function.address)
+            self._quick_check.alone.add(function.address)
         else:
-            self._glance.alone.discard(function.address)
+            self._quick_check.alone.discard(function.address)
         mdev_capable = not passthrough and exists(f"{directory}/mdev_supported_types")
         mates = tuple(member for member in members if member != function.address)
         return replace(

@@ -3,15 +3,9 @@
 python -m deviceplugin.host.rebind ROOT PLAN
 """
 
-import functools
-import sys
-from pathlib import Path
-
 import msgspec
 
-from deviceplugin.host.orphan import die_with_parent
-from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.writer.steps import Bind, Remove, Rescan, Step, StepFailed
+from deviceplugin.host.writer.steps import Bind, Remove, Rescan, Step
 
 
 class Binding(msgspec.Struct, frozen=True):
@@ -37,20 +31,3 @@ class Plan(msgspec.Struct, frozen=True):
 
     def describe(self) -> str:
         return ", ".join(map(str, self.steps))
-
-
-def carry_out(paths: HostPaths, plan: Plan) -> None:
-    """In this process, printing each write before it is made."""
-    from deviceplugin.host.writer.actions import Actions
-
-    actions = Actions(paths, paths.root, None, functools.partial(print, flush=True))
-    for step in plan.steps:
-        actions.take(step)
-
-
-if __name__ == "__main__":
-    die_with_parent()
-    try:
-        carry_out(HostPaths(Path(sys.argv[1])), msgspec.json.decode(sys.argv[2], type=Plan))
-    except (StepFailed, OSError) as error:
-        print(f"failed: {error}", flush=True)

@@ -9,17 +9,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import trouble_from
 from deviceplugin.host.buses import Buses, Members
 from deviceplugin.host.card_scan import CardScanner, Round, unread
-from deviceplugin.host.crew import Crew
 from deviceplugin.host.guard import Guard
+from deviceplugin.host.node_facts import NodeFacts, NodeFactsReader
 from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.read_pool import ReadPool
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.host.surroundings import Surroundings, SurroundingsReader
 from deviceplugin.logs import fields
-from deviceplugin.model import Coverage
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -27,11 +27,11 @@ _log = logging.getLogger(__name__)
 _FIRST_READ_TAKES = 3.0  # after this a card is listed as unreadable, rather than keep the others off the list
 
 
-class _Slot:
+class _CardReader:
     """One card's scanner, its latest snapshot, and what is still to be read."""
 
-    def __init__(self, paths: HostPaths, crew: Crew, clock: Callable[[], float]) -> None:
-        self.guard = Guard(crew)
+    def __init__(self, paths: HostPaths, pool: ReadPool, clock: Callable[[], float]) -> None:
+        self.guard = Guard(pool)
         self.scanner = CardScanner(paths, self.guard, clock)
         self.seen: Snapshot | None = None
         self.read_at = float("-inf")  # when the read that gave `seen` was asked for
@@ -49,33 +49,33 @@ class Scanner:
         self._paths = paths
         self._clock = clock
         self._on_news = on_news or (lambda: None)
-        self._crew = Crew()
+        self._pool = ReadPool()
         self._buses = Buses(paths)
-        self._slots: dict[str, _Slot] = {}
-        self._foreign: dict[str, frozenset[str]] = {}  # the slots that are wholly other vendors'
-        self._guard = Guard(self._crew)
-        self._reader = SurroundingsReader(paths, self._guard)
-        self._surroundings = Surroundings()
-        self._reading_surroundings = False
+        self._readers: dict[str, _CardReader] = {}
+        self._foreign: dict[str, frozenset[str]] = {}  # the PCI slots that are wholly other vendors'
+        self._guard = Guard(self._pool)
+        self._reader = NodeFactsReader(paths, self._guard)
+        self._node_facts = NodeFacts()
+        self._reading_node_facts = False
         self.problem: str | None = None  # why the buses could not be listed
         self._stale: set[str] | None = set()  # the cards to put in the snapshot anew; None if it is current
-        self._snapshot = Snapshot(cards={})
+        self._snapshot = Snapshot()
 
     @property
-    def coverage(self) -> Coverage:
-        short = "no thread can be started, so a slow card may delay others" if self._crew.short_of_threads else None
-        problem = self.problem or self._surroundings.problem or short
-        return Coverage("sysfs", "reduced" if problem else "working", problem or "")
+    def source_state(self) -> SourceState:
+        short = "no thread can be started, so a slow card may delay others" if self._pool.short_of_threads else None
+        problem = self.problem or self._node_facts.problem or short
+        return SourceState("sysfs", "reduced" if problem else "working", problem or "")
 
     @property
     def read_at(self) -> Mapping[str, float]:
         """Each card's part of the snapshot is no older than this."""
-        return {card: slot.read_at for card, slot in self._slots.items()}
+        return {card: reader.read_at for card, reader in self._readers.items()}
 
     def cards_concerned(self, name: str) -> set[str]:
         """By a device, a port above it, another member of its group, or the group's number."""
-        own = {self._buses.card_of.get(name)} & self._slots.keys()
-        return {card for card, slot in self._slots.items() if name in slot.concerns or card in own}
+        own = {self._buses.card_of.get(name)} & self._readers.keys()
+        return {card for card, reader in self._readers.items() if name in reader.concerns or card in own}
 
     async def scan(self, full: bool = True, named: Set[str] = frozenset()) -> Snapshot:
         """Reads every card, and waits. Returns the previous object if nothing changed.
@@ -87,7 +87,7 @@ class Scanner:
         reads = self._dispatch(full, named, everywhere=True)
         while reads:
             done, reads = await asyncio.wait(reads, timeout=_FIRST_READ_TAKES)
-            if not done and not self._reading_surroundings and not self._crew.short_of_threads:
+            if not done and not self._reading_node_facts and not self._pool.short_of_threads:
                 self._give_up_waiting()
                 break
         return self.snapshot
@@ -114,10 +114,10 @@ class Scanner:
         buses = self._buses
         changed, moved, buses.changed, buses.changed_cards = buses.changed, buses.changed_cards, set(), set()
         names = changed | named
-        if self._slots:
+        if self._readers:
             names.update(self._group_members(names))
-        for card in moved - self._slots.keys():
-            self._slots[card] = _Slot(self._paths, self._crew, self._clock)
+        for card in moved - self._readers.keys():
+            self._readers[card] = _CardReader(self._paths, self._pool, self._clock)
         if changed:
             self._outdate(())
         own: dict[str | None, set[str]] = {card: set() for card in moved}
@@ -125,13 +125,13 @@ class Scanner:
             own.setdefault(buses.card_of.get(name), set()).add(name)
         bound = map(sysfs.bound_devices, map(str, (self._paths.pci_drivers, self._paths.mdev_drivers)))
         this, reads = Round(full, buses.nodes, *bound), set()
-        for card, slot in self._slots.items():
-            if card in own or not slot.concerns.isdisjoint(names) or slot.in_doubt or (everywhere and not full):
-                slot.named = (slot.named or set()) | own.get(card, set()) | (slot.concerns & names)
-            if not slot.busy and (full or slot.named is not None):
-                reads.add(self._read_card(card, slot, this))
-        if (reads or everywhere) and not self._reading_surroundings:
-            reads.add(self._read_surroundings(full, after_event=bool(changed)))
+        for card, reader in self._readers.items():
+            if card in own or not reader.concerns.isdisjoint(names) or reader.in_doubt or (everywhere and not full):
+                reader.named = (reader.named or set()) | own.get(card, set()) | (reader.concerns & names)
+            if not reader.busy and (full or reader.named is not None):
+                reads.add(self._read_card(card, reader, this))
+        if (reads or everywhere) and not self._reading_node_facts:
+            reads.add(self._read_node_facts(full, after_event=bool(changed)))
         return reads
 
     def _group_members(self, names: Iterable[str]) -> set[str]:
@@ -141,68 +141,68 @@ class Scanner:
         except OSError:
             return set(self._buses.card_of)
 
-    def _read_card(self, card: str, slot: _Slot, this: Round) -> asyncio.Future[None]:
-        members, named, asked = self._buses.members(card), slot.named, self._clock()
-        slot.busy, slot.named = True, None
-        work = functools.partial(slot.scanner.read, members, named or frozenset(), this)
-        read, done = slot.guard.start(work, urgent=not this.full), asyncio.get_running_loop().create_future()
+    def _read_card(self, card: str, reader: _CardReader, this: Round) -> asyncio.Future[None]:
+        members, named, asked = self._buses.members(card), reader.named, self._clock()
+        reader.busy, reader.named = True, None
+        work = functools.partial(reader.scanner.read, members, named or frozenset(), this)
+        read, done = reader.guard.start(work, urgent=not this.full), asyncio.get_running_loop().create_future()
 
         def finish(read: asyncio.Future[Snapshot]) -> None:
-            earlier, slot.busy, slot.read_at = slot.seen, False, asked
-            self._take(card, slot, self._outcome(card, slot, members, read))
-            if slot.named is not None and card in self._slots:  # an event came meanwhile
-                self._read_card(card, slot, this._replace(full=False))
-            if slot.seen is not earlier or named is not None:
+            earlier, reader.busy, reader.read_at = reader.seen, False, asked
+            self._take(card, reader, self._outcome(card, reader, members, read))
+            if reader.named is not None and card in self._readers:  # an event came meanwhile
+                self._read_card(card, reader, this._replace(full=False))
+            if reader.seen is not earlier or named is not None:
                 self._on_news()
             done.set_result(None)
 
         read.add_done_callback(finish)
         return done
 
-    def _outcome(self, card: str, slot: _Slot, members: Members, read: asyncio.Future[Snapshot]) -> Snapshot:
+    def _outcome(self, card: str, reader: _CardReader, members: Members, read: asyncio.Future[Snapshot]) -> Snapshot:
         error = read.exception()
         if error is None:
             return read.result()
         if not isinstance(error, OSError):
             _log.error("could not read a card", exc_info=error, extra=fields(device=card))
             error = OSError(0, cause(error), card)
-        return unread(slot.seen or Snapshot(), members, error, self._clock())
+        return unread(reader.seen or Snapshot(), members, error, self._clock())
 
-    def _take(self, card: str, slot: _Slot, seen: Snapshot) -> None:
-        if seen is not slot.seen:
+    def _take(self, card: str, reader: _CardReader, seen: Snapshot) -> None:
+        if seen is not reader.seen:
             functions = seen.functions.values()
             related = [name for one in functions for name in (one.group, *one.mates, *one.bridges)]
             related += [mdev.group for mdev in seen.mdevs.values()]
-            slot.concerns = frozenset(filter(None, (*related, *seen.functions, *seen.mdevs, *seen.unidentified)))
-            slot.seen, slot.in_doubt = seen, seen.in_doubt
+            reader.concerns = frozenset(filter(None, (*related, *seen.functions, *seen.mdevs, *seen.unidentified)))
+            reader.seen, reader.in_doubt = seen, seen.in_doubt
             self._outdate([card])
             # The kernel links a new VF to its card a moment after it appears.
             if strays := [one.address for one in functions if one.card != card]:
                 asyncio.get_running_loop().call_soon(self.start, False, frozenset(strays))
         self._foreign.pop(card, None)
-        if not (seen.functions or seen.unidentified or slot.named is not None or slot.busy):
-            del self._slots[card]
+        if not (seen.functions or seen.unidentified or reader.named is not None or reader.busy):
+            del self._readers[card]
             if seen.foreign:
                 self._foreign[card] = seen.foreign
 
     def _give_up_waiting(self) -> None:
-        for card, slot in list(self._slots.items()):
-            if slot.seen is None:
+        for card, reader in list(self._readers.items()):
+            if reader.seen is None:
                 trouble = replace(trouble_from(OSError(0, "it is slow to answer", card), None, 0), lasting=True)
                 self._take(
-                    card, slot, Snapshot(unidentified=dict.fromkeys(self._buses.members(card).functions, trouble))
+                    card, reader, Snapshot(unidentified=dict.fromkeys(self._buses.members(card).functions, trouble))
                 )
 
-    def _read_surroundings(self, full: bool, after_event: bool) -> asyncio.Future[None]:
-        def finish(read: asyncio.Future[Surroundings]) -> None:
-            self._reading_surroundings = False
+    def _read_node_facts(self, full: bool, after_event: bool) -> asyncio.Future[None]:
+        def finish(read: asyncio.Future[NodeFacts]) -> None:
+            self._reading_node_facts = False
             done.set_result(None)
-            if (found := read.result()) != self._surroundings:
-                self._surroundings = found
-                self._outdate(self._slots)
+            if (found := read.result()) != self._node_facts:
+                self._node_facts = found
+                self._outdate(self._readers)
                 self._on_news()
 
-        self._reading_surroundings, done = True, asyncio.get_running_loop().create_future()
+        self._reading_node_facts, done = True, asyncio.get_running_loop().create_future()
         self._guard.start(lambda: self._reader.read(full, after_event), urgent=False).add_done_callback(finish)
         return done
 
@@ -210,21 +210,21 @@ class Scanner:
         self._stale = (self._stale or set()).union(cards)
 
     def _assemble(self, stale: Iterable[str]) -> Snapshot:
-        around, cards = self._surroundings, dict(self._snapshot.by_card())
+        around, cards = self._node_facts, dict(self._snapshot.cards)
         for card in stale:
-            slot = self._slots.get(card)
-            if slot is None or slot.seen is None:
+            reader = self._readers.get(card)
+            if reader is None or reader.seen is None:
                 cards.pop(card, None)
                 continue
-            openers = {group: opener for group, opener in around.openers.items() if group in slot.concerns}
-            seen = replace(slot.seen, has_mdev_bus=around.has_mdev_bus, platform=around.platform, openers=openers)
+            openers = {group: opener for group, opener in around.openers.items() if group in reader.concerns}
+            seen = replace(reader.seen, has_mdev_bus=around.has_mdev_bus, platform=around.platform, openers=openers)
             if seen != cards.get(card):
                 cards[card] = seen
         return _of_node(dict(sorted(cards.items())), self._foreign.values(), self._buses.nodes, around)
 
 
 def _of_node(
-    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: Iterable[str], around: Surroundings
+    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: Iterable[str], around: NodeFacts
 ) -> Snapshot:
     def joined(field: str) -> dict[str, Any]:
         whole: dict[str, Any] = {}

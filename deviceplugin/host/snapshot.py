@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from deviceplugin.addresses import first_function, is_address
 
@@ -152,25 +151,8 @@ class Snapshot(Struct, frozen=True):
     uses: Mapping[str, Use] = {}  # of passthrough functions and their groups' other members
     openers: Mapping[str, Opener] = {}  # by group
     platform: Platform = Platform()
-    cards: Mapping[str, "Snapshot"] | None = None  # of a node: what it was put together from
+    cards: Mapping[str, "Snapshot"] = {}  # of a node: each card's own, by the address of its function 0
     mdev_types: Mapping[str, Mapping[str, str]] = {}  # by physical GPU: the names of the types that it supports
-
-    def by_card(self) -> Mapping[str, "Snapshot"]:
-        """Each card's own snapshot, by the address of its function 0."""
-        if self.cards is not None:
-            return self.cards
-        homes = {address: first_function(address) for address in self.unidentified}
-        homes |= {address: function.card for address, function in self.functions.items()}
-        homes |= {uuid: homes.get(mdev.parent, mdev.parent) for uuid, mdev in self.mdevs.items()}
-        return {
-            card: replace(
-                self,
-                functions={key: one for key, one in self.functions.items() if homes[key] == card},
-                mdevs={key: one for key, one in self.mdevs.items() if homes[key] == card},
-                unidentified={key: one for key, one in self.unidentified.items() if homes[key] == card},
-            )
-            for card in set(homes.values())
-        }
 
     @property
     def gpus(self) -> list[Function]:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from deviceplugin.model import Coverage
+from deviceplugin.api.status import SourceState
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Uevents:
         self._on_event = on_event
         self._monitor: Any = None
         self._retry_at = self._back_off = 0.0
-        self.coverage = Coverage("uevents", "idle")
+        self.source_state = SourceState("uevents", "idle")
 
     def maintain(self) -> None:
         if self._monitor is not None or time.monotonic() < self._retry_at:
@@ -50,7 +50,7 @@ class Uevents:
             self._report_down(error)
         else:
             self._monitor, self._back_off = monitor, 0.0
-            self.coverage = Coverage("uevents", "working")
+            self.source_state = SourceState("uevents", "working")
 
     def _drain(self) -> None:
         try:
@@ -79,4 +79,4 @@ class Uevents:
         self._back_off = min(max(2 * self._back_off, _FIRST_RETRY), _MAX_RETRY)
         self._retry_at = time.monotonic() + self._back_off
         detail = f"no kernel events ({cause(error)}); changes are seen by the periodic check"
-        self.coverage = Coverage("uevents", "reduced", detail)
+        self.source_state = SourceState("uevents", "reduced", detail)

@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from operator import itemgetter
 
+from deviceplugin.api.saved import State
+from deviceplugin.cards import notices
 from deviceplugin.cards.node import Node
 from deviceplugin.cards.observations import Configured, Held, Observation, Polled, Scanned
 from deviceplugin.cards.record import Card, Holders
 from deviceplugin.config.schema import Config
-from deviceplugin.discovery import notices
+from deviceplugin.host.device import Device
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.host.snapshot import Function, Snapshot
 from deviceplugin.inventory.listing import Basis, Listing
 from deviceplugin.inventory.naming import Naming
-from deviceplugin.inventory.roster import Roster
+from deviceplugin.inventory.roster import LostDevices
 from deviceplugin.inventory.takeover import Resolution, Resolver, is_group_number, slot_of
 from deviceplugin.kubelet.claims import Claim, Claims
-from deviceplugin.model import Device, Holder, Inventory, Offer
-from deviceplugin.state.format import State
+from deviceplugin.model import Holder, Inventory, Offer
 
 
 class Engine:
@@ -46,7 +47,7 @@ class Engine:
         self.dra_holders: Mapping[str, Holder] = prepared_holders(state)  # by device
         self._clock = clock
         self._resolver = Resolver(state.held_as, claims.release)
-        self._roster = Roster()
+        self._roster = LostDevices()
         self._rostered: Mapping[str, Mapping[str, Device]] = {}
         self._naming = Naming(self.node.pools, state)
         self._listings: dict[str, Listing] = {}
@@ -202,7 +203,7 @@ class Engine:
         self.see(snapshot)
 
     def see(self, snapshot: Snapshot) -> None:
-        self.advance(Scanned(snapshot, dict.fromkeys(snapshot.by_card(), self._clock())))
+        self.advance(Scanned(snapshot, dict.fromkeys(snapshot.cards, self._clock())))
 
     def take_reading(self, reading: Reading) -> None:
         self.advance(Polled(reading))

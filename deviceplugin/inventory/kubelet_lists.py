@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Set
 
+from deviceplugin.api.status import OVER_DRA
 from deviceplugin.kubelet.contract import Listing
 from deviceplugin.kubelet.endpoints import Endpoints
-from deviceplugin.model import OVER_DRA, Inventory, Offer
+from deviceplugin.model import Inventory, Offer
 
 
 class KubeletLists:

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from deviceplugin.api.reasons import Severity
+from deviceplugin.cards.notices import explain
 from deviceplugin.cards.record import Card, Holders
 from deviceplugin.health import checks
+from deviceplugin.health.finding import Finding
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.inventory.naming import Naming, Wish, grant
-from deviceplugin.inventory.not_offered import explain
 from deviceplugin.kubelet.claims import Claim, Slot
-from deviceplugin.model import Device, Finding, Holder, Offer
-from deviceplugin.reasons import Severity
+from deviceplugin.model import Holder, Offer
 
 # The kernel takes a moment to finish a new device, and the kubelet to drop a renamed one.
 _SETTLE = 0.2

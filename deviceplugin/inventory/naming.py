@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from deviceplugin.discovery.names import with_suffix
-from deviceplugin.discovery.pools import Pools
+from deviceplugin.api.saved import State
+from deviceplugin.api.status import OVER_DRA, Kind
+from deviceplugin.config.names import with_suffix
+from deviceplugin.config.pools import Pools
+from deviceplugin.host.device import Device
 from deviceplugin.kubelet.claims import Claim, Slot
-from deviceplugin.model import OVER_DRA, Device, Kind
-from deviceplugin.state.format import State
 
 
 class Wish(NamedTuple):

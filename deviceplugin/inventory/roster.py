@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Set
 
+from deviceplugin.host.device import Device
 from deviceplugin.inventory.takeover import stand_in
-from deviceplugin.model import Device
 
 
-class Roster:
+class LostDevices:
     """A lost device stays listed for a while, so that allocatable falls before capacity does."""
 
     def __init__(self) -> None:
@@ -17,10 +17,6 @@ class Roster:
     @property
     def lost(self) -> Set[str]:
         return self._lost_at.keys()
-
-    def follow(self, present: Mapping[str, Device], was_listed: Callable[[str], bool], now: float) -> None:
-        self.replace(self._present, present, was_listed, now)
-        self._present = present
 
     def replace(
         self, before: Mapping[str, Device], after: Mapping[str, Device], was_listed: Callable[[str], bool], now: float

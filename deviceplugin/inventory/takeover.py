@@ -9,11 +9,12 @@ from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from deviceplugin.addresses import is_address
+from deviceplugin.api.saved import HeldAs
+from deviceplugin.api.status import Kind
 from deviceplugin.config.values import DOMAIN
+from deviceplugin.host.device import COMPANION_CLASSES, Device
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.kubelet.claims import Claim, Slot
-from deviceplugin.model import COMPANION_CLASSES, Device, Kind
-from deviceplugin.state.format import HeldAs
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _CERTAINTY = {"pod-resources": 0, "allocate": 1, "checkpoint": 2, "saved": 3}
@@ -60,17 +61,6 @@ class Resolver:
     def __init__(self, held_as: dict[str, HeldAs], release: Callable[[list[Slot]], None]) -> None:
         self._held_as = held_as
         self._release = release
-
-    def resolve(
-        self,
-        claims: Mapping[Slot, Claim],
-        devices: Mapping[str, Device],
-        snapshot: Snapshot,
-        pools: Container[str],
-    ) -> dict[str, list[Claim]]:
-        resolution = self.work_out(claims, devices, snapshot, pools)
-        self.adopt(resolution)
-        return resolution.held
 
     def adopt(self, resolution: Resolution) -> None:
         if resolution.void:

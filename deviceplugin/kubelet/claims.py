@@ -58,7 +58,7 @@ class Claims:
         self._path = plugin_dir / checkpoint.FILE_NAME
         self._released = released
         self._clock = clock
-        self._file: files.Identity | None = None
+        self._file: files.Stamp | None = None
         self._entries: list[Entry] = []
         self._by_slot: dict[Slot, list[Entry]] = {}
         self._listed: dict[Slot, Pod] = {}
@@ -184,7 +184,7 @@ class Claims:
         return None
 
     def _read_checkpoint(self) -> bool:
-        file = files.identity(self._path)
+        file = files.stamp(self._path)
         if file and file == self._file and not self.checkpoint_problem:
             return False
         self._file, earlier_problem = file, self.checkpoint_problem

@@ -42,7 +42,7 @@ class Endpoint:
         plugin_dir: Path,
         allocator: Allocator,
         meter: Meter,
-        supervisor: Supervisor | None = None,
+        supervisor: Supervisor,
     ) -> None:
         self.resource = resource
         self.feed = Feed(listing)
@@ -53,7 +53,7 @@ class Endpoint:
         self._allocator = allocator
         self._meter = meter
         self._prompted = asyncio.Event()
-        self._task = (supervisor or Supervisor()).start(f"endpoint {resource}", self._run)
+        self._task = supervisor.start(f"endpoint {resource}", self._run)
 
     def prompt(self) -> None:
         self._prompted.set()
@@ -66,22 +66,22 @@ class Endpoint:
     async def _run(self) -> None:
         failures = 0
         while True:
-            kubelet, started = files.identity(self._kubelet), time.monotonic()
+            kubelet, started = files.stamp(self._kubelet), time.monotonic()
             try:
                 await self._wait_for_turn()
-                kubelet, started = files.identity(self._kubelet), time.monotonic()
+                kubelet, started = files.stamp(self._kubelet), time.monotonic()
                 self._report(await self._serve(kubelet))
             except grpc.aio.AioRpcError as error:
                 self._report(f"the kubelet did not take the registration: {error.code().name}", error.details())
             except Exception as error:
                 self._report(f"cannot serve in {self._plugin_dir}: {type(error).__name__}", str(error))
             lasted = time.monotonic() - started > _REGISTER_TIMEOUT
-            failures = 0 if lasted or files.identity(self._kubelet) != kubelet else failures + 1
+            failures = 0 if lasted or files.stamp(self._kubelet) != kubelet else failures + 1
             await self._back_off(failures, kubelet)
 
-    async def _back_off(self, failures: int, kubelet: files.Identity | None) -> None:
+    async def _back_off(self, failures: int, kubelet: files.Stamp | None) -> None:
         until = time.monotonic() + min(_RETRY_STEP * failures, _MAX_RETRY)
-        while (left := until - time.monotonic()) > 0 and files.identity(self._kubelet) == kubelet:
+        while (left := until - time.monotonic()) > 0 and files.stamp(self._kubelet) == kubelet:
             await self._prompt_or(min(left, _LOOK_EVERY))
 
     def _rival(self) -> str | None:
@@ -98,7 +98,7 @@ class Endpoint:
                 return
             await self._prompt_or(_LOOK_EVERY)
 
-    async def _serve(self, kubelet: files.Identity | None) -> str:
+    async def _serve(self, kubelet: files.Stamp | None) -> str:
         """One registration, from binding a socket to the reason it ended."""
         path = self._plugin_dir / sockets.fresh_name(self.resource)
         servicer = Servicer(self.resource, self.feed, self._allocator, self._meter, self.prompt)
@@ -131,14 +131,14 @@ class Endpoint:
         servicer: Servicer,
         registration: asyncio.Task[float],
         path: Path,
-        kubelet: files.Identity | None,
+        kubelet: files.Stamp | None,
     ) -> str:
         registration.add_done_callback(self._registration_ended)
         counted = contested = False
         while True:
-            if files.identity(self._kubelet) != kubelet:
+            if files.stamp(self._kubelet) != kubelet:
                 return "the kubelet restarted; registering again"
-            if files.identity(path) is None:
+            if files.stamp(path) is None:
                 return "the socket was deleted; registering again"
             if servicer.was_watched and not servicer.open_streams:
                 return "the kubelet ended the stream; registering again"

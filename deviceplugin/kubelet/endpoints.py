@@ -18,9 +18,7 @@ _RETIRE_AFTER = 5.0
 class Endpoints:
     """Everything that the kubelet is served."""
 
-    def __init__(
-        self, plugin_dir: Path, allocator: Allocator, meter: Meter, supervisor: Supervisor | None = None
-    ) -> None:
+    def __init__(self, plugin_dir: Path, allocator: Allocator, meter: Meter, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._never_used: grpc.aio.Channel | None = None
         self._plugin_dir = plugin_dir

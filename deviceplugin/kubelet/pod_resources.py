@@ -23,7 +23,7 @@ class PodResources:
         self._own_pod = own_pod
         self._claims = claims
         self._channel: grpc.aio.Channel | None = None
-        self._connected_to: files.Identity | None = None
+        self._connected_to: files.Stamp | None = None
         self._first_seen = 0.0
         self.problem: str | None = None
         self.throttled = False
@@ -35,7 +35,7 @@ class PodResources:
     async def poll(self, warm_up: float) -> bool:
         """Returns whether the claims changed."""
         asked, known = time.monotonic(), self._claims.entries()
-        socket = files.identity(self._socket)
+        socket = files.stamp(self._socket)
         if socket != self._connected_to:
             await self._disconnect()
             self._connected_to, self._first_seen = socket, asked

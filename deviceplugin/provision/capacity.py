@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from deviceplugin.api.saved import TypeFacts
 from deviceplugin.config.values import Glob
-from deviceplugin.model import TypeFacts
 from deviceplugin.provision.facts import Facts, Refusal
 
 # As in GRID T4-2Q, or for a MIG-backed type, GRID A100-2-10C: two slices, and 10 GB.

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from deviceplugin.api.saved import Target, TypeFacts
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
 from deviceplugin.host.writer.steps import Surveyed
-from deviceplugin.model import Device, TypeFacts
-from deviceplugin.state.format import Target
 
 PASSTHROUGH, VGPU, HOST = "passthrough", "vgpu", "host"
 _FIRST_WITH_VFS = "2000"  # from Ampere on, a vGPU lives on a VF

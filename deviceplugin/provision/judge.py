@@ -5,20 +5,20 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from deviceplugin.addresses import first_function
+from deviceplugin.api.saved import Target, TypeFacts
+from deviceplugin.api.status import Progress, Stage
+from deviceplugin.cards.devices import as_passthrough
+from deviceplugin.config.pools import names_exactly
 from deviceplugin.config.schema import CardRule
 from deviceplugin.config.settings import Settings
-from deviceplugin.discovery.devices import as_passthrough
-from deviceplugin.discovery.pools import names_exactly
 from deviceplugin.files import read_regular, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.snapshot import Function, Mdev
 from deviceplugin.host.writer.programs import VFIO_PCI
 from deviceplugin.host.writer.steps import Surveyed
 from deviceplugin.inventory.engine import Engine
-from deviceplugin.model import Progress, Stage, TypeFacts
 from deviceplugin.provision.facts import PASSTHROUGH, VGPU, Facts, NotYet, Refusal
 from deviceplugin.provision.planner import Plan, plan
-from deviceplugin.state.format import Target
 from deviceplugin.text import cause, some
 
 _OF_CONTAINERS = ("nvidia.com/gpu", "nvidia.com/mig-")

@@ -8,15 +8,16 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from deviceplugin.api.saved import Target
+from deviceplugin.api.status import Kind
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.host.sysfs import is_vfio_driver
 from deviceplugin.host.writer import steps
 from deviceplugin.host.writer.programs import VFIO_PCI
 from deviceplugin.host.writer.steps import Step
-from deviceplugin.model import Device, Kind
 from deviceplugin.provision.capacity import Wanted, is_mig, is_mixed, resolve
 from deviceplugin.provision.facts import HOST, PASSTHROUGH, Facts, NotYet, Refusal
-from deviceplugin.state.format import Target
 
 _NVSWITCH_DRIVER = "nvidia-nvswitch"
 _UUIDS = uuid.UUID("6f1c3a52-0d0b-4c5e-9a57-7b1f6f3e8d24")  # a change would rename every vGPU at the next boot

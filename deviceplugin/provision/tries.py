@@ -1,7 +1,7 @@
 """How one card's tries follow each other: roll back, back off, give up. It owns the fields of `Work`."""
 
+from deviceplugin.api.saved import Target, Work
 from deviceplugin.provision.facts import Facts
-from deviceplugin.state.format import Target, Work
 
 TRIES = 3
 MAX_BATCHES = 12  # in one try; MIG from passthrough takes four

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from deviceplugin import reasons
-from deviceplugin.model import Finding, Identity, Inventory, Offer
-from deviceplugin.reasons import Action, Severity
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Action, Severity
+from deviceplugin.api.status import Identity
+from deviceplugin.health.finding import Finding
+from deviceplugin.model import Inventory, Offer
 from deviceplugin.report.changes import Transition
 from deviceplugin.text import printable, some
 
-CONDITION_TYPE = "GPUDevicesHealthy"
 _MAX_MESSAGE = 1000
 _CARD_EVENTS = {
     reasons.CARD_MISSING: "GPUMissing",

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from deviceplugin.api.reasons import CARD_REPLACED
+from deviceplugin.api.status import SourceState
+from deviceplugin.health.finding import Finding
 from deviceplugin.logs import fields
-from deviceplugin.model import Coverage, Finding, Inventory, Offer
-from deviceplugin.reasons import CARD_REPLACED
+from deviceplugin.model import Inventory, Offer
 
 _log = logging.getLogger(__name__)
 
@@ -97,16 +99,13 @@ def _log_finding(message: str, found: Finding, **about: str) -> None:
     _log.warning(message, extra=fields(**about, reason=found.reason, detail=found.message, remedy=found.remedy))
 
 
-class CoverageLog:
+class SourceLog:
     """Says when a source of knowledge stops working, and when it works again."""
 
     def __init__(self) -> None:
         self._reduced: dict[str, str] = {}
 
-    def follow(self, sources: Iterable[Coverage]) -> None:
-        self.log_changes(sources)
-
-    def log_changes(self, sources: Iterable[Coverage]) -> None:
+    def log_changes(self, sources: Iterable[SourceState]) -> None:
         for source in sources:
             if source.state == "reduced" and self._reduced.get(source.source) != source.detail:
                 self._reduced[source.source] = source.detail

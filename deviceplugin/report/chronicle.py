@@ -4,14 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 
-from deviceplugin import reasons
 from deviceplugin.addresses import first_function, is_address
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import REASONS, Action, Nature
+from deviceplugin.api.saved import State
 from deviceplugin.cards.history import HELD, History
-from deviceplugin.model import Finding, Inventory, Offer
-from deviceplugin.reasons import REASONS, Action, Nature
+from deviceplugin.health.finding import Finding
+from deviceplugin.model import Inventory, Offer
 from deviceplugin.report import announcements
 from deviceplugin.report.changes import changed_offers
-from deviceplugin.state.format import State
 
 _ABOUT_THE_CARD = (reasons.CARD_MISSING, reasons.CARD_IDLE, reasons.CARD_REPLACED)
 _OF_OUR_OWN_MAKING = (

@@ -7,14 +7,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from deviceplugin import read_key
+from deviceplugin.api import read_key
+from deviceplugin.api.saved import State
+from deviceplugin.api.status import SourceState
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
-from deviceplugin.model import Coverage, Inventory, Offer
+from deviceplugin.model import Inventory, Offer
 from deviceplugin.report import announcements
 from deviceplugin.report.announcements import Condition, Event, Topic
 from deviceplugin.report.changes import Transition
-from deviceplugin.state.format import State
 from deviceplugin.tasks import Supervisor, on_own_thread
 from deviceplugin.text import cause
 
@@ -70,7 +71,7 @@ class ClusterReporter:
         self._condition_since = time.time()
         self._heartbeat_at = 0.0
         self._tokens, self._refilled_at = float(_BURST), time.monotonic()
-        self.coverage = Coverage("kubernetes-api", "idle", "nothing sent yet")
+        self.source_state = SourceState("kubernetes-api", "idle", "nothing sent yet")
         supervisor.start("kubernetes-api", lambda: on_own_thread("cluster", self._run))
 
     def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
@@ -107,14 +108,14 @@ class ClusterReporter:
             self._prompted.clear()
             try:
                 self._report()
-                failures, self.coverage = 0, Coverage("kubernetes-api", "working")
+                failures, self.source_state = 0, SourceState("kubernetes-api", "working")
             except Exception as error:
                 failures += 1
                 self._report_down(error)
 
     def _report_down(self, error: Exception) -> None:
         detail = f"cannot report to the API server ({cause(error)[:300]}); events and the condition wait"
-        self.coverage = Coverage("kubernetes-api", "reduced", detail)
+        self.source_state = SourceState("kubernetes-api", "reduced", detail)
 
     def _report(self) -> None:
         from deviceplugin.report.kube_client import KubeClient  # slow, so not on the way to the first list

@@ -5,9 +5,9 @@ import time
 from lightkube import ApiError
 from lightkube.generic_resource import create_namespaced_resource
 
-from deviceplugin.report.announcements import CONDITION_TYPE, Condition, Event
+from deviceplugin.api.status import CONDITION_TYPE, timestamp
+from deviceplugin.report.announcements import Condition, Event
 from deviceplugin.report.kube_connection import connect, patch_node_status
-from deviceplugin.report.status import timestamp
 
 _COMPONENT = "kubevirt-gpu-plugin"
 _REPEATS_WITHIN = 600.0

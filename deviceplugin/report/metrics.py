@@ -10,8 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from deviceplugin import __version__
+from deviceplugin.api.status import Identity, SourceState
 from deviceplugin.cards.record import Card
-from deviceplugin.model import Coverage, Holder, Identity, Inventory
+from deviceplugin.model import Holder, Inventory
 from deviceplugin.report.changes import Transition
 from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.text import printable
@@ -30,7 +31,7 @@ class View(NamedTuple):
 
     inventory: Inventory
     registration: Mapping[str, str | None]
-    sources: Sequence[Coverage]
+    sources: Sequence[SourceState]
     xids: Mapping[tuple[str, int], int]
     cards: Mapping[str, Card] = {}
     counts: Mapping[str, Mapping[str, int]] = {}

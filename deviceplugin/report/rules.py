@@ -3,19 +3,12 @@
 import hashlib
 from collections.abc import Iterator
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from deviceplugin.cards.census import as_device
+from deviceplugin.api.status import Rule
+from deviceplugin.cards.matching import as_device
 from deviceplugin.cards.node import Node
 from deviceplugin.config.schema import Config, Selector
-
-
-class Rule(Struct, frozen=True):
-    """One entry of the configuration. Equal entries of different files have the same `id`."""
-
-    id: str
-    title: str
-    wants: dict[str, list[str]]  # by selector key; an alias wants a `name`
 
 
 def _rule(title: str, wants: dict[str, list[str]]) -> Rule:

@@ -1,154 +1,42 @@
-"""The status document. It is `deviceplugin status --output json`, so fields may be added but not changed."""
+"""Puts the status document together."""
 
 import hashlib
-import time
 from collections.abc import Iterable, Mapping
 
 import msgspec
-from msgspec import Struct
 
 from deviceplugin import __version__
+from deviceplugin.api.status import (
+    CardStatus,
+    CordonStatus,
+    DeviceStatus,
+    FindingStatus,
+    HolderStatus,
+    Identity,
+    MdevType,
+    ResourceStatus,
+    SourceState,
+    Status,
+    TaskStatus,
+    VgpuType,
+    timestamp,
+)
 from deviceplugin.cards.record import Card
+from deviceplugin.config.names import name_warnings
 from deviceplugin.config.values import plain
-from deviceplugin.discovery.name_warnings import name_warnings
+from deviceplugin.health.finding import Finding
 from deviceplugin.inventory.engine import Engine
-from deviceplugin.model import Coverage, Finding, Identity, Kind, Offer, Progress
-from deviceplugin.reasons import Action, Severity
+from deviceplugin.model import Offer
 from deviceplugin.report.rules import matched_rules
 from deviceplugin.report.tally import state_of, tally
-from deviceplugin.tasks import TaskStatus
 from deviceplugin.text import code_of
-
-
-class _Part(Struct, frozen=True, rename="camel"):
-    pass
-
-
-class FindingStatus(_Part, frozen=True):
-    reason: str
-    severity: Severity
-    subject: str
-    message: str
-    remedy: str
-    action: str = Action.INVESTIGATE.value  # text, so that a later release can add one
-    planned: bool = False
-
-
-class HolderStatus(_Part, frozen=True):
-    source: str
-    may_be_stale: bool
-    namespace: str | None
-    pod: str | None
-    pod_uid: str | None
-    vm: str | None
-
-
-class DeviceStatus(_Part, frozen=True):
-    id: str
-    listed_id: str
-    kept_name: bool
-    todays_resource: str | None
-    default_name: str | None
-    kind: Kind
-    gpu: str
-    pci_id: str
-    vgpu_type: str | None
-    healthy: bool
-    since: str
-    numa_node: int | None
-    iommu_group: str | None
-    findings: list[FindingStatus]
-    holder: HolderStatus | None
-    planned: bool = False
-    vgpu_type_id: str | None = None
-    parent: str | None = None
-    state: str = ""  # as in `counts`
-    pci_class: str = ""
-
-
-class ResourceStatus(_Part, frozen=True):
-    name: str
-    capacity: int
-    allocatable: int
-    registered: bool
-    problem: str | None
-    devices: list[DeviceStatus]
-    problem_code: str = ""
-
-
-class CardStatus(_Part, frozen=True):
-    """One GPU or NVSwitch, whether or not anything on it is offered."""
-
-    address: str
-    use: str
-    functions: list[str]
-    devices: list[str]
-    held: list[str]
-    findings: list[FindingStatus]
-    identity: Identity = Identity()
-    served: str | None = None  # what it last did for anyone
-    bridge: str | None = None
-    missing_since: str | None = None
-    excluded: bool = False
-    provisioning: Progress | None = None
-
-
-class CordonStatus(_Part, frozen=True):
-    id: str
-    reason: str
-    since: str  # empty for one in the configuration
-
-
-class MdevType(_Part, frozen=True):
-    id: str
-    name: str
-
-
-class VgpuType(_Part, frozen=True):
-    """One that a card supports, whether or not it has been created."""
-
-    kind: Kind
-    pci_id: str
-    id: str
-    name: str
-    resource: str | None
-
-
-class Status(_Part, frozen=True):
-    """All that the daemon knows, at one moment."""
-
-    version: str
-    node: str | None
-    resources: list[ResourceStatus]
-    not_offered: list[FindingStatus]
-    cordons: list[CordonStatus]
-    sources: list[Coverage]
-    mdev_types: list[MdevType]  # of every mdev on the node, offered or not
-    config_warnings: list[str] = []
-    cards: list[CardStatus] = []
-    tasks: list[TaskStatus] = []
-    holders_unknown: bool = False  # any device may be held
-    counts: dict[str, dict[str, int]] = {}  # by resource and state
-    name_warnings: list[str] = []
-    vgpu_types: list[VgpuType] = []
-    config_digest: str = ""  # equal on nodes with the same configuration
-    matched_rules: list[str] = []
-    container_runtime: str = ""  # known only where DRA is in use
-
-    @property
-    def devices(self) -> list[DeviceStatus]:
-        return [device for resource in self.resources for device in resource.devices]
-
-
-def timestamp(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def describe(
     engine: Engine,
     node: str | None,
     registration: Mapping[str, str | None],
-    sources: Iterable[Coverage],
+    sources: Iterable[SourceState],
     tasks: Iterable[TaskStatus] = (),
 ) -> Status:
     resources = []

@@ -1,23 +1,11 @@
 """How many devices of each resource are in each state. Status, the metrics and the fleet's view all count by this."""
 
 from collections import Counter
-from enum import StrEnum
 
-from deviceplugin import reasons
-from deviceplugin.cards.record import CardUse
+from deviceplugin.api import reasons
+from deviceplugin.api.status import CardUse, DeviceState
 from deviceplugin.inventory.engine import Engine
 from deviceplugin.model import Offer
-
-
-class DeviceState(StrEnum):
-    """A device is in one of these at a time."""
-
-    FREE = "free"
-    HELD = "held"  # or kept from others by the holder of its IOMMU group
-    CORDONED = "cordoned"  # or withdrawn for other planned work
-    SICK = "sick"
-    MISSING = "missing"
-    UNSURE = "unsure"  # Healthy, while nothing says who holds what
 
 
 def state_of(offer: Offer, holders_unknown: bool) -> DeviceState:

@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from deviceplugin import files
-from deviceplugin.model import Coverage
-from deviceplugin.state.format import State, StateError, encode, open_records
+from deviceplugin.api.saved import State
+from deviceplugin.api.status import SourceState
+from deviceplugin.state.format import StateError, open_records
 from deviceplugin.text import cause, some
 
 _log = logging.getLogger(__name__)
@@ -50,13 +53,13 @@ class Store:
         self._plugin_dir = plugin_dir
         self._writing = asyncio.Lock()
         self._prompted = asyncio.Event()
-        self._on_disk: tuple[bytes, files.Identity | None] | None = None
+        self._on_disk: tuple[bytes, files.Stamp | None] | None = None
         self.problem: str | None = None
         self.state = self._load()
 
     @property
-    def coverage(self) -> Coverage:
-        return Coverage("state", "reduced" if self.problem else "working", self.problem or "")
+    def source_state(self) -> SourceState:
+        return SourceState("state", "reduced" if self.problem else "working", self.problem or "")
 
     def save_soon(self) -> None:
         self._prompted.set()
@@ -72,8 +75,8 @@ class Store:
     async def save(self) -> bool:
         """Writes if the state changed, or if the file was changed or deleted behind our back. Says if it tried."""
         async with self._writing:
-            content = encode(self.state)
-            if (content, files.identity(self._path)) == self._on_disk:
+            content = msgspec.json.encode(self.state)
+            if (content, files.stamp(self._path)) == self._on_disk:
                 self.problem = None
                 return False
             try:
@@ -86,7 +89,7 @@ class Store:
     def _write(self, content: bytes) -> None:
         make_directory(self._path.parent, self._plugin_dir)
         files.write_atomically(self._path, content)
-        self._on_disk = content, files.identity(self._path)
+        self._on_disk = content, files.stamp(self._path)
 
     def _load(self) -> State:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deviceplugin import read_key
+from deviceplugin.api import read_key
 from tests.alerts import assert_firing
 from tests.cluster import kube
 from tests.cluster.kube import IMAGE, NAMESPACE, NODE, PLUGIN, Launcher, expect, get, gpus, kubectl, sim, soon
@@ -58,7 +58,7 @@ def test_the_image_has_no_compiler_and_names_data_centre_gpus_as_it_always_has()
     assert not kube.in_plugin("sh", "-c", "command -v cc gcc clang || true")
     script = """
 from pathlib import Path
-from deviceplugin.discovery.names import passthrough_name
+from deviceplugin.config.names import passthrough_name
 from deviceplugin.host.pci_ids import find
 for pci_id, product in find(Path("/"), None)[1].items():
     print(pci_id, passthrough_name(pci_id, product))

@@ -2,6 +2,8 @@
 
 import json
 
+import msgspec
+
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import vgpu_id
 from deviceplugin.state import format as state_format
@@ -23,7 +25,7 @@ vgpuTypeNames: {2236: {594: NVIDIA A10-6Q}}
 """
 IN_OTHER_STORIES = {
     *("dra_cards", "dra_claims", "container_runtime", "work", "catalogs", "node_labels"),
-    *("failed_starts", "later_faults", "replugged", "unanswering"),
+    *("replugged", "unanswering", "failed_starts", "later_faults"),
 }
 SPARE, LAST_VF = "0000:20:00.0", "0000:d8:00.6"
 
@@ -33,12 +35,18 @@ def saved(rig):
 
 
 def opens_whole(written):
+    # Nothing has ever filled the first. The second's faults are now with the others.
+    boot = {key: value for key, value in written["boot"].items() if key not in ("failed_starts", "later_faults")}
+    for place, fault in written["boot"].get("later_faults", {}).items():
+        boot["faults"] = [*boot["faults"][: int(place)], fault, *boot["faults"][int(place) :]]
+    written = written | {"boot": boot}
+
     def sets_sorted(state):
         return state | {key: sorted(state.get(key, ())) for key in ("dra_cards", "released_entries")}
 
     opened = state_format.open_records(json.dumps(written).encode())
     return not opened.left_out and within(
-        sets_sorted(written), sets_sorted(json.loads(state_format.encode(opened.state)))
+        sets_sorted(written), sets_sorted(json.loads(msgspec.json.encode(opened.state)))
     )
 
 

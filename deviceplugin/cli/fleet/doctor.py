@@ -3,14 +3,13 @@
 import click
 from msgspec import Struct
 
+from deviceplugin.api.results import Reach, Result
 from deviceplugin.cli.fleet.session import Session, fleet_options
 from deviceplugin.cli.fleet.tables import print_groups
 from deviceplugin.cli.fleet.views import answers_and_rules
 from deviceplugin.cli.output import exit_status, print_json
-from deviceplugin.doctor.result import Result
 from deviceplugin.fleet import attention
 from deviceplugin.fleet.kubectl import Api, ClusterError
-from deviceplugin.fleet.poll import Reach
 from deviceplugin.fleet.remote import ask_all
 
 

@@ -4,17 +4,16 @@ import shlex
 
 import click
 
+from deviceplugin.api.results import unknown
 from deviceplugin.cli.fleet.session import Session, fleet_options
 from deviceplugin.cli.kubevirt_config import all_types_option, print_patch
 from deviceplugin.cli.output import EXIT_UNKNOWN, finish_with
-from deviceplugin.doctor.kubevirt import check_all
-from deviceplugin.doctor.kubevirt_check import Nodes
-from deviceplugin.doctor.kubevirt_cr import Cr
-from deviceplugin.doctor.kubevirt_patch import ALLOW_LIST, merged, needed
-from deviceplugin.doctor.result import unknown
 from deviceplugin.fleet.kubectl import Api
 from deviceplugin.fleet.live_cr import live_cr
 from deviceplugin.fleet.poll import Answer
+from deviceplugin.kubevirt.check import Nodes, check_all
+from deviceplugin.kubevirt.cr import Cr
+from deviceplugin.kubevirt.patch import ALLOW_LIST, merged, needed
 from deviceplugin.text import printable, some
 
 

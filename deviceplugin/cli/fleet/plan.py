@@ -4,13 +4,13 @@ from typing import BinaryIO
 
 import click
 
+from deviceplugin.api.results import Preview
+from deviceplugin.api.status import Stage
 from deviceplugin.cli.fleet.session import Session, fleet_options
 from deviceplugin.cli.output import exit_status, print_json, wrapped
 from deviceplugin.cli.plan import candidate_argument, print_card, read_candidate
-from deviceplugin.doctor.preview import Preview
 from deviceplugin.fleet.kubectl import Api, ClusterError
 from deviceplugin.fleet.remote import ask_all
-from deviceplugin.model import Stage
 from deviceplugin.text import printable
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from deviceplugin.api.results import Group
 from deviceplugin.cli.output import mark_of, print_commands, wrapped
-from deviceplugin.fleet.attention import Group
 from deviceplugin.text import printable, some
 
 _NODES_NAMED, _COMMANDS_SHOWN = 8, 3

@@ -5,14 +5,14 @@ from typing import NoReturn
 
 import click
 
+from deviceplugin.api.results import HolderRow
+from deviceplugin.api.status import DeviceState, Rule
 from deviceplugin.cli.fleet.session import Session, fleet_options
 from deviceplugin.cli.fleet.tables import print_groups, print_table
 from deviceplugin.cli.output import EXIT_UNKNOWN, print_json
 from deviceplugin.fleet import attention, views
 from deviceplugin.fleet.kubectl import Api
 from deviceplugin.fleet.poll import Answer, rules_in_use
-from deviceplugin.report.rules import Rule
-from deviceplugin.report.tally import DeviceState
 
 _STATES = " ".join(DeviceState).upper()
 
@@ -86,7 +86,7 @@ def holders() -> None:
     _finish(session, answers, {"holders": rows})
 
 
-def _holder_cells(row: views.HolderRow) -> Sequence[object]:
+def _holder_cells(row: HolderRow) -> Sequence[object]:
     held = row.holder
     pod = f"{held.pod or held.pod_uid or 'unknown'}{' (may be stale)' if held.may_be_stale else ''}"
     return held.namespace, held.vm, pod, row.node, row.resource, row.device, "Healthy" if row.healthy else "Unhealthy"

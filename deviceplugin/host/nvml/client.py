@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from deviceplugin.host.child import ChildError, ChildSlot
+from deviceplugin.host.helper import Helper, HelperError
 from deviceplugin.host.nvml.messages import NO_PERMISSION, Begin, Message, Reading, Unusable
 from deviceplugin.text import Coded
 
@@ -14,14 +14,14 @@ _DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 _ABOUT_THE_GPU = ("answered", "lost", "reset-required")
 
 
-def helper_slot(state_dir: Path, purpose: str) -> ChildSlot:
-    return ChildSlot("deviceplugin.host.nvml.helper", state_dir / f"nvml-{purpose}.lock")
+def nvml_helper(state_dir: Path, purpose: str) -> Helper:
+    return Helper("deviceplugin.host.nvml.helper", state_dir / f"nvml-{purpose}.lock")
 
 
 async def messages(
-    slot: ChildSlot, mode: str, library: Path, gpus: Sequence[str], deadline: float
+    helper: Helper, mode: str, library: Path, gpus: Sequence[str], deadline: float
 ) -> AsyncGenerator[Message]:
-    async with contextlib.aclosing(slot.lines([mode, str(library), *gpus], deadline)) as lines:
+    async with contextlib.aclosing(helper.lines([mode, str(library), *gpus], deadline)) as lines:
         async for line in lines:
             try:
                 message = _DECODER.decode(line)
@@ -31,7 +31,7 @@ async def messages(
 
 
 async def poll(
-    slot: ChildSlot,
+    helper: Helper,
     library: Path,
     gpus: Sequence[str],
     deadline: float,
@@ -48,7 +48,7 @@ async def poll(
         if reading.outcome != "not-found":
             on_reading(reading)
 
-    problem = await _poll_each(slot, library, gpus, deadline, take)
+    problem = await _poll_each(helper, library, gpus, deadline, take)
     works = any(reading.outcome in _ABOUT_THE_GPU for reading in readings)
     for reading in readings:
         # If NVML finds no GPU at all, the fault may be NVML's.
@@ -60,13 +60,13 @@ async def poll(
 
 
 async def _poll_each(
-    slot: ChildSlot, library: Path, gpus: Sequence[str], deadline: float, on_reading: Callable[[Reading], None]
+    helper: Helper, library: Path, gpus: Sequence[str], deadline: float, on_reading: Callable[[Reading], None]
 ) -> str | None:
     waiting = list(gpus)
     while waiting:
         current = None
         try:
-            async with contextlib.aclosing(messages(slot, "poll", library, tuple(waiting), deadline)) as stream:
+            async with contextlib.aclosing(messages(helper, "poll", library, tuple(waiting), deadline)) as stream:
                 async for message in stream:
                     if isinstance(message, Unusable):
                         return Coded(message.code, message.why)
@@ -77,7 +77,7 @@ async def _poll_each(
                         waiting.remove(message.gpu)
                         on_reading(message)
             break
-        except ChildError as error:
+        except HelperError as error:
             if current is None:
                 return f"the NVML helper {error}"
             waiting.remove(current)

@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from deviceplugin.host.child import ChildError
+from deviceplugin.api.status import SourceState
+from deviceplugin.host.helper import HelperError
 from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.messages import Begin, Listening, Unusable, XidEvent
 from deviceplugin.host.nvml.poller import NvmlUse
-from deviceplugin.model import Coverage
 
 _HEARTBEAT = 5.0
 
@@ -18,9 +18,9 @@ class Listener:
     """Keeps one helper waiting for Xids, and leaves out a GPU that breaks it."""
 
     def __init__(self, state_dir: Path, on_xid: Callable[[XidEvent], None]) -> None:
-        self.slot = client.helper_slot(state_dir, "events")
+        self.helper = client.nvml_helper(state_dir, "events")
         self._on_xid = on_xid
-        self.coverage = Coverage("nvml-events", "idle", "not started yet")
+        self.source_state = SourceState("nvml-events", "idle", "not started yet")
 
     async def run(self, use: NvmlUse) -> None:
         """Holds the GPUs open until it is cancelled."""
@@ -38,7 +38,7 @@ class Listener:
     async def _listen(self, library: Path, gpus: list[str], use: NvmlUse) -> tuple[str, str | None]:
         """Returns why it ended, and the GPU to blame if there is one."""
         current = None
-        stream = client.messages(self.slot, "listen", library, gpus, use.deadline + _HEARTBEAT)
+        stream = client.messages(self.helper, "listen", library, gpus, use.deadline + _HEARTBEAT)
         try:
             async with contextlib.aclosing(stream):
                 async for message in stream:
@@ -50,9 +50,9 @@ class Listener:
                     elif isinstance(message, Listening) and message.gpus:
                         missing = [gpu for gpu in use.gpus if gpu not in message.gpus]
                         self._report(f"no Xid events for {', '.join(missing)}" if missing else "")
-        except ChildError as error:
+        except HelperError as error:
             return f"the NVML helper {error}", current
         return "no GPU supports Xid events", None
 
     def _report(self, problem: str) -> None:
-        self.coverage = Coverage("nvml-events", "reduced" if problem else "working", problem)
+        self.source_state = SourceState("nvml-events", "reduced" if problem else "working", problem)

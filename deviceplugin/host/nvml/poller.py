@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.library import NAME, find_library
 from deviceplugin.host.nvml.messages import Reading
-from deviceplugin.model import Coverage
 from deviceplugin.text import code_of
 
 _SECOND_LOOK = 5.0
@@ -35,12 +35,12 @@ class Poller:
     """Polls each interval, and sooner when prompted or in doubt."""
 
     def __init__(self, state_dir: Path, on_reading: Callable[[Reading], None]) -> None:
-        self.slot = client.helper_slot(state_dir, "poll")
+        self.helper = client.nvml_helper(state_dir, "poll")
         self._on_reading = on_reading
         self._prompted = asyncio.Event()
         self._outcomes: dict[str, str] = {}
         self._doubt = False
-        self.coverage = Coverage("nvml", "idle", "not polled yet")
+        self.source_state = SourceState("nvml", "idle", "not polled yet")
 
     def prompt(self) -> None:
         self._prompted.set()
@@ -53,11 +53,11 @@ class Poller:
             # Last time's culprits go last, in case they leave the helper stuck for good.
             gpus = sorted(use.gpus, key=lambda gpu: self._outcomes.get(gpu) == "no-answer")
             if library:
-                problem = await client.poll(self.slot, library, gpus, use.deadline, self._take)
+                problem = await client.poll(self.helper, library, gpus, use.deadline, self._take)
             else:
                 problem = use.no_library()
             detail = f"{problem}; memory, MIG and recovery checks are not made" if problem else ""
-            self.coverage = Coverage("nvml", "reduced" if problem else "working", detail, code_of(problem))
+            self.source_state = SourceState("nvml", "reduced" if problem else "working", detail, code_of(problem))
             # Even a storm of prompts leaves the driver alone for a while.
             rest = min(use.interval, _SECOND_LOOK)
             await asyncio.sleep(rest)

@@ -7,9 +7,9 @@ from typing import Any
 
 import pynvml as nvml
 
+from deviceplugin.api.saved import TypeFacts
 from deviceplugin.host.nvml import queries
 from deviceplugin.host.writer.steps import MIG, MIXED, SetInstances, SetMode, StepFailed, Surveyed
-from deviceplugin.model import TypeFacts
 
 _NO_PROFILE = 0xFFFFFFFF
 _MAX_INSTANCES = 64

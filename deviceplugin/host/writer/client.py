@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from deviceplugin.host.child import ChildError, ChildSlot
+from deviceplugin.host.helper import Helper, HelperError
 from deviceplugin.host.writer import steps
 
 
@@ -19,15 +19,15 @@ class Outcome(NamedTuple):
     surveyed: steps.Surveyed | None = None
 
 
-def writer_slot(state_dir: Path, lock: str = "repair.lock") -> ChildSlot:
+def writer(state_dir: Path, lock: str = "repair.lock") -> Helper:
     """The lock keeps its name from release 0.1.0, whose repair may be stuck in the kernel still."""
-    return ChildSlot("deviceplugin.host.writer", state_dir / lock)
+    return Helper("deviceplugin.host.writer", state_dir / lock)
 
 
-async def give(slot: ChildSlot, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
+async def give(helper: Helper, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
     outcome = Outcome()
     try:
-        async for line in slot.lines([msgspec.json.encode(order).decode()], deadline):
+        async for line in helper.lines([msgspec.json.encode(order).decode()], deadline):
             try:
                 answer = msgspec.json.decode(line, type=steps.Answer)
             except (msgspec.DecodeError, UnicodeError):
@@ -43,6 +43,6 @@ async def give(slot: ChildSlot, order: steps.Order, deadline: float, on_write: C
                     outcome = outcome._replace(in_use_by=by)
                 case steps.Surveyed():
                     outcome = outcome._replace(surveyed=answer)
-    except ChildError as error:
+    except HelperError as error:
         return Outcome(outcome.done, f"the helper {error}")
     return outcome

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from deviceplugin.model import TypeFacts
+from deviceplugin.api.saved import TypeFacts
 from deviceplugin.text import some
 
 

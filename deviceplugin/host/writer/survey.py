@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from deviceplugin.api.saved import TypeFacts
 from deviceplugin.files import unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.vgpu_types import parse_creatable
 from deviceplugin.host.writer.steps import Surveyed
-from deviceplugin.model import TypeFacts
 
 
 def survey(paths: HostPaths, card: str, library: str | None) -> Surveyed:

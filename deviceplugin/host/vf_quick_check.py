@@ -14,7 +14,7 @@ def has_instance(directory: str) -> bool:
     return os.access(f"{directory}/nvidia/gpu_instance_id", os.F_OK)
 
 
-class VfGlance:
+class VfQuickCheck:
     """Never says how a VF has changed: that is left to the whole read."""
 
     def __init__(self, paths: HostPaths, guard: Guard) -> None:
@@ -24,9 +24,9 @@ class VfGlance:
         self._bound = sysfs.bound_devices(self._drivers)
         self.alone: set[str] = set()  # in its IOMMU group, so that no other device's driver can block it
 
-    def begin(self, bound: sysfs.BoundDevices | None = None) -> None:
+    def begin(self, bound: sysfs.BoundDevices) -> None:
         """For each scan. Several cards can share the drivers' listings."""
-        self._bound = bound or sysfs.bound_devices(self._drivers)
+        self._bound = bound
 
     def is_unchanged(self, vf: Function, numa_due: bool) -> bool:
         """False when in doubt."""

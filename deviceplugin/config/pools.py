@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deviceplugin.config.schema import CardRule, Config, CordonRule, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName
-from deviceplugin.model import Device
+from deviceplugin.host.device import Device
 
 
 class _Model(NamedTuple):

@@ -5,21 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 
 from msgspec.structs import replace
 
-from deviceplugin import reasons
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Fault, KnownCard, State
+from deviceplugin.api.status import CardUse, Identity
 from deviceplugin.cards import cordons
-from deviceplugin.cards.census import take_census
 from deviceplugin.cards.history import History
-from deviceplugin.cards.record import CardUse
-from deviceplugin.discovery.pools import Pools
+from deviceplugin.cards.matching import match_cards
+from deviceplugin.config.pools import Pools
+from deviceplugin.health.finding import Finding, finding
+from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, NVSWITCH_CLASS, Function
-from deviceplugin.model import Device, Finding, Identity, finding
-from deviceplugin.state.format import Fault, KnownCard, State
 
 # By an NVSwitch's ID, how those of its board's GPUs begin. sysfs does not say which GPUs a switch connects.
 _GPUS_OF_SWITCH = {"1ac2": "1d", "1af1": "20", "22a3": "23"}
 
 
-class Register:
+class KnownCards:
     """Owns `cards` in the saved state."""
 
     def __init__(self, state: State, products: Mapping[str, str], history: History) -> None:
@@ -41,17 +42,17 @@ class Register:
     ) -> list[str]:
         """Takes each card with its devices. Returns the addresses at which a card has been swapped."""
         state, cards = self._state, {card.address: self._as_known(card, devices) for card, devices in present}
-        before, census = state.cards, take_census(state.cards, cards, unread, time.time())
-        state.cards = census.cards
-        if census.moves or census.candidates:
-            self._history.readdress(census.moves)
-            state.cordons = cordons.after_moves(state.cordons, before, census, pools)
-            for key, addresses in census.candidates.items():
+        before, matching = state.cards, match_cards(state.cards, cards, unread, time.time())
+        state.cards = matching.cards
+        if matching.moves or matching.candidates:
+            self._history.readdress(matching.moves)
+            state.cordons = cordons.after_moves(state.cordons, before, matching, pools)
+            for key, addresses in matching.candidates.items():
                 for address in addresses if before[key].defects else ():
                     self.note_defects(address, before[key].defects | state.cards[address].defects)
-        for news in census.news:
+        for news in matching.news:
             self._history.note(*news)
-        return census.swapped
+        return matching.swapped
 
     def note_defects(self, address: str, defects: dict[str, str]) -> None:
         if card := self._state.cards.get(address):

@@ -14,9 +14,9 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
-from deviceplugin import read_key
-from deviceplugin.model import Coverage
-from deviceplugin.report.streams import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
+from deviceplugin.api import read_key
+from deviceplugin.api.status import SourceState
+from deviceplugin.daemon.admin_server import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
 from deviceplugin.text import cause, printable
 
 _log = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ class HttpServer:
         self._address = address
         self._routes = routes
         self._server: _Server | None = None
-        self.coverage = Coverage("http", "idle")
+        self.source_state = SourceState("http", "idle")
 
     async def maintain(self) -> None:
         """A port that is taken must not cost the node its GPUs, so binding is simply tried again."""
@@ -179,6 +179,6 @@ class HttpServer:
             found = await asyncio.get_running_loop().getaddrinfo(host or everywhere, port, type=socket.SOCK_STREAM)
             family, *_, address = min(found)  # IPv4, for a name that has both
             self._server = _Server(family, address, self._routes, self._key)
-            self.coverage = Coverage("http", "working")
+            self.source_state = SourceState("http", "working")
         except OSError as error:
-            self.coverage = Coverage("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")
+            self.source_state = SourceState("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")

@@ -1,13 +1,13 @@
 """What a CR would do wrong by some nodes' devices."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from deviceplugin.doctor.kubevirt_cr import GRACE_ANNOTATION, GRACE_GATES, HCO_V1BETA1, PCI, Cr, Entry
-from deviceplugin.doctor.kubevirt_patch import ALLOW_LIST, device_of, needed
-from deviceplugin.doctor.result import Result
-from deviceplugin.report.status import MdevType, Status
+from deviceplugin.api.results import Result
+from deviceplugin.api.status import OVER_DRA, MdevType, Status
+from deviceplugin.kubevirt.cr import GRACE_ANNOTATION, GRACE_GATES, HCO_V1BETA1, PCI, Cr, Entry
+from deviceplugin.kubevirt.patch import ALLOW_LIST, device_of, needed
 from deviceplugin.text import nearest, some
 
 _GRACE = {"10DE:2342", "10DE:2348", "10DE:2941"}
@@ -99,7 +99,11 @@ def _gates(cr: Cr, wanted: list[Entry], nodes: Nodes) -> Iterator[Result]:
         evidence = f"{name} is a Grace GPU, which KubeVirt sets up as one only if its entry has the exact selector"
         yield Result("grace-selector", "ok", evidence, warning=True)
     resources = (resource for status in nodes.statuses for resource in status.resources)
-    others = {one.name for one in resources if any(d.pci_class[:2] not in ("", "03") for d in one.devices)}
+    others = {
+        one.name.removeprefix(OVER_DRA)
+        for one in resources
+        if any(d.pci_class[:2] not in ("", "03") for d in one.devices)
+    }
     if others and "HostDevices" not in cr.gates:
         evidence = f"A VM can name {some(sorted(others))} under hostDevices only with the HostDevices gate"
         yield Result("host-devices-gate", "ok", evidence, warning=True)
@@ -120,3 +124,8 @@ def _mdev_types(cr: Cr, nodes: Nodes) -> Iterator[Result]:
         elif deleted is None:
             evidence = f"Whether KubeVirt deletes {mdevs} depends on the node's labels, which are not known"
             yield Result("mdev-deleted", "unknown", evidence, advice=advice)
+
+
+def check_all(crs: Iterable[Cr], nodes: Nodes) -> list[Result]:
+    results = dict.fromkeys(result for cr in crs for result in check_cr(cr, nodes))
+    return list(results) or [Result("permitted-host-devices", "ok")]

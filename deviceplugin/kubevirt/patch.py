@@ -1,11 +1,11 @@
 """The entries that some nodes need in `permittedHostDevices`, and a merge patch that adds them to a CR."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from deviceplugin.doctor.kubevirt_cr import MDEV, PCI, PERMITTED, Cr, Entry, as_matched, nested
-from deviceplugin.model import OVER_DRA, Kind
-from deviceplugin.report.status import Status
+from deviceplugin.api.status import OVER_DRA, Kind, Status
+from deviceplugin.kubevirt.cr import MDEV, PCI, PERMITTED, Cr, Entry, as_matched, nested
 
 ALLOW_LIST = (
     "With no permittedHostDevices KubeVirt allows every device. With this list it refuses every device that is not "
@@ -75,3 +75,7 @@ def _unique(entry: Entry, there: list[Entry]) -> str:
     taken, name = {one.selector for one in there}, entry.resource.partition("/")[2]
     endings = ("", f"/{name.rpartition('-')[2]}", f"/{entry.resource}")
     return next((entry.selector + ending for ending in endings if entry.selector + ending not in taken), entry.selector)
+
+
+def repeated_selectors(status: Status) -> list[str]:
+    return [selector for selector, uses in Counter(entry.selector for entry in needed([status])).items() if uses > 1]

@@ -23,11 +23,11 @@ _MAX_LINE = 1 << 20
 _CANNOT_CREATE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
-class ChildError(Exception):
+class HelperError(Exception):
     """The helper could not start, failed or gave no answer."""
 
 
-class StillRunning(ChildError):
+class StillRunning(HelperError):
     """An earlier helper has not ended, so no other starts."""
 
 
@@ -45,7 +45,7 @@ class _Tail(asyncio.Protocol):
         self.closed.set()
 
 
-class ChildSlot:
+class Helper:
     """The child inherits a lock on `lock_path`, so one left stuck by an earlier daemon counts too."""
 
     def __init__(self, module: str, lock_path: Path) -> None:
@@ -85,7 +85,7 @@ class ChildSlot:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(errors.closed.wait(), _EXIT_WAIT)
         except TimeoutError:
-            raise ChildError(f"gave no answer in {deadline:g} s") from None
+            raise HelperError(f"gave no answer in {deadline:g} s") from None
         finally:
             process.kill()
             for transport in transports:
@@ -93,7 +93,7 @@ class ChildSlot:
             self._log_once(errors.content.decode(errors="replace").strip())
             await self._exit()
         if status := process.returncode:
-            raise ChildError(f"died of signal {-status}" if status < 0 else f"exited with status {status}")
+            raise HelperError(f"died of signal {-status}" if status < 0 else f"exited with status {status}")
 
     def _log_once(self, complaint: str) -> None:
         if complaint and complaint != self._complaint:
@@ -120,7 +120,7 @@ class ChildSlot:
                 pass_fds=locks,
             )
         except OSError as error:
-            raise ChildError(f"could not start: {error}") from error
+            raise HelperError(f"could not start: {error}") from error
         finally:
             for lock in locks:
                 os.close(lock)

@@ -31,7 +31,7 @@ class _Job(Struct, eq=False):
     outcome: asyncio.Future[Any]
 
 
-class Crew:
+class ReadPool:
     """Its methods are for the event loop's thread."""
 
     def __init__(self) -> None:

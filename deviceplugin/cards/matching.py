@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from deviceplugin.cards.record import CardUse
-from deviceplugin.model import Device, Identity, Kind
-from deviceplugin.state.format import KnownCard
+from deviceplugin.api.saved import KnownCard
+from deviceplugin.api.status import CardUse, Identity, Kind
+from deviceplugin.host.device import Device
 
 _DISPLACED = "was-"
 _HOST = CardUse.HOST
 
 
-class Census(NamedTuple):
+class Matching(NamedTuple):
     """The cards to remember from now on, and what has changed."""
 
     cards: dict[str, KnownCard]
@@ -24,11 +24,11 @@ class Census(NamedTuple):
     candidates: dict[str, list[str]]  # by old key, after buses were renumbered: where that card may be now
 
 
-def take_census(
+def match_cards(
     known: Mapping[str, KnownCard], present: Mapping[str, KnownCard], unread: Container[str], now: float
-) -> Census:
+) -> Matching:
     """`present` has what can be read of each card now. The record at an `unread` address stays as it is."""
-    census = Census({key: one for key, one in known.items() if key in unread}, {}, [], [], {})
+    matching = Matching({key: one for key, one in known.items() if key in unread}, {}, [], [], {})
     left = {key: one for key, one in known.items() if key not in unread}
     shared = {slot for cards in (known, present) for slot, n in Counter(map(_slot, cards.values())).items() if n > 1}
 
@@ -47,17 +47,19 @@ def take_census(
     ]
     for test in (*tests, same_place):
         if test is tests[2]:  # from here on only addresses tell
-            unplaced = [card for address, card in present.items() if address not in census.cards]
-            census.candidates.update(_candidates(left, unplaced))
+            unplaced = [card for address, card in present.items() if address not in matching.cards]
+            matching.candidates.update(_candidates(left, unplaced))
         for address, card in present.items():
             # A test that a card would fail against itself lacks the evidence, and is not tried on the others.
             askable = test in tests[3:] or test(card, card)
-            if askable and address not in census.cards and (key := _first(left, card, test)):
-                (_swap if test is same_place else _recognise)(census, key, left.pop(key), card, now)
-    census.cards.update((address, _as_new(card)) for address, card in present.items() if address not in census.cards)
+            if askable and address not in matching.cards and (key := _first(left, card, test)):
+                (_swap if test is same_place else _recognise)(matching, key, left.pop(key), card, now)
+    matching.cards.update(
+        (address, _as_new(card)) for address, card in present.items() if address not in matching.cards
+    )
     for key, was in left.items():
-        _miss(census, key, was, now)
-    return census
+        _miss(matching, key, was, now)
+    return matching
 
 
 def _candidates(known: Mapping[str, KnownCard], present: Sequence[KnownCard]) -> Iterator[tuple[str, list[str]]]:
@@ -102,7 +104,7 @@ def _differ(was: KnownCard, card: KnownCard) -> bool:
     return was.pci_id != card.pci_id or any(_contradict(*pair) for pair in _numbers(was, card))
 
 
-def _recognise(census: Census, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
+def _recognise(matching: Matching, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
     """What can no longer be read is kept."""
     learned = {name: value for name, value in asdict(card.identity).items() if value}
     identity: Identity = replace(was.identity, **learned)
@@ -114,10 +116,10 @@ def _recognise(census: Census, key: str, was: KnownCard, card: KnownCard, now: f
     moved = was.served == _HOST or (was.served == CardUse.PASSTHROUGH and was.served_in == card.boot)
     if card.served is None or (card.served == _HOST and not moved):
         kept = replace(kept, served=was.served, served_in=was.served_in)
-    census.cards[card.address] = kept
+    matching.cards[card.address] = kept
     if key != card.address:
-        census.moves[key] = card.address
-        census.news.append((card.address, "moved", f"from {was.address}"))
+        matching.moves[key] = card.address
+        matching.news.append((card.address, "moved", f"from {was.address}"))
 
 
 def _as_new(card: KnownCard) -> KnownCard:
@@ -125,24 +127,24 @@ def _as_new(card: KnownCard) -> KnownCard:
     return replace(card, served=None) if card.served == _HOST else card
 
 
-def _swap(census: Census, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
-    census.cards[card.address] = replace(_as_new(card), replaces=was.shown_identity.summary, replaced_at=now)
-    census.swapped.append(card.address)
+def _swap(matching: Matching, key: str, was: KnownCard, card: KnownCard, now: float) -> None:
+    matching.cards[card.address] = replace(_as_new(card), replaces=was.shown_identity.summary, replaced_at=now)
+    matching.swapped.append(card.address)
     if key != card.address:
-        census.moves[key] = card.address
+        matching.moves[key] = card.address
 
 
-def _miss(census: Census, key: str, was: KnownCard, now: float) -> None:
-    heir = census.cards.get(key)
+def _miss(matching: Matching, key: str, was: KnownCard, now: float) -> None:
+    heir = matching.cards.get(key)
     nameless = not (was.identity.uuid or was.identity.pcie_serial)
     if heir and heir.boot == was.boot and nameless and not _contradict(_slot(was), _slot(heir)):
         return  # a nameless record of the card that is there, which NVML has since named
     new_key = key
-    while new_key in census.cards:
+    while new_key in matching.cards:
         new_key = f"{_DISPLACED}{new_key}"
-    census.cards[new_key] = replace(was, missing_since=was.missing_since or now)
+    matching.cards[new_key] = replace(was, missing_since=was.missing_since or now)
     if new_key != key:
-        census.moves[key] = new_key
+        matching.moves[key] = new_key
 
 
 def as_device(card: KnownCard) -> Device:

@@ -1,21 +1,38 @@
-"""Accounts for everything of NVIDIA's that is seen but not listed."""
+"""Why the node, or anything of NVIDIA's that is seen on it, is not offered."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
-from deviceplugin import reasons
-from deviceplugin.discovery import notices
-from deviceplugin.discovery.devices import as_passthrough
-from deviceplugin.discovery.pools import Pools
-from deviceplugin.health.assessor import Assessment
-from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.model import Device, Finding, finding
+from deviceplugin.api import reasons
+from deviceplugin.cards.devices import as_passthrough
+from deviceplugin.config.pools import Pools
+from deviceplugin.health.finding import Finding, finding
+from deviceplugin.host.device import Device
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
+
+NODE = "node"
 
 
-def not_offered(
-    snapshot: Snapshot, present: Mapping[str, Device], listed: Set[str], pools: Pools, assessment: Assessment
-) -> Iterator[Finding]:
-    yield from notices.about_node(snapshot)
-    yield from explain(snapshot, present, listed, pools, assessment.of_gpu)
+def about_node(snapshot: Snapshot) -> Iterator[Finding]:
+    if not snapshot.functions:
+        yield finding(reasons.NO_GPU, NODE, "no NVIDIA GPU is on the PCI bus; waiting for one")
+    if "vfio" not in snapshot.vfio_nodes:
+        yield finding(reasons.NO_VFIO, NODE, "/dev/vfio/vfio does not exist; waiting for it")
+
+
+def about_idle_gpu(gpu: Function, snapshot: Snapshot) -> Finding:
+    """For a physical GPU that is not passed through and has no vGPU."""
+    address = gpu.address
+    if gpu.driver is None:
+        return finding(reasons.NO_DRIVER, address, f"{address} has no driver")
+    vfs = [function for function in snapshot.functions.values() if function.physfn == address]
+    if any(function.mdev_capable or function.vgpu_type is not None for function in (gpu, *vfs)):
+        return finding(reasons.NO_VGPU, address, f"{address} can host vGPUs, but none has been created")
+    if gpu.driver == NVIDIA_DRIVER and gpu.sriov_capable and not vfs:
+        return finding(reasons.VFS_DISABLED, address, f"{address} is on nvidia and has no VFs enabled")
+    message = f"{address} is on {gpu.driver}, not vfio-pci"
+    if gpu.driver == NVIDIA_DRIVER:
+        message += ", and has no vGPU types" + ("" if snapshot.has_mdev_bus else " (there is no mdev bus)")
+    return finding(reasons.HOST_DRIVER, address, message)
 
 
 def explain(
@@ -48,7 +65,7 @@ def explain(
         else:
             found = list(findings_of(address))
             if gpu.driver or not any(one.is_hardware_failure for one in found):  # no driver could take it
-                yield notices.about_idle_gpu(gpu, snapshot)
+                yield about_idle_gpu(gpu, snapshot)
             yield from found
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from deviceplugin.addresses import first_function
+from deviceplugin.api.status import Kind
+from deviceplugin.cards.vgpu_types import TypeNames
+from deviceplugin.config import names
 from deviceplugin.config.schema import Config
-from deviceplugin.discovery import names
-from deviceplugin.discovery.type_names import TypeNames
+from deviceplugin.host.device import COMPANION_CLASSES, Device
 from deviceplugin.host.snapshot import Function, Mdev, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.model import COMPANION_CLASSES, Device, Kind
 
 
 def as_passthrough(function: Function, products: Mapping[str, str]) -> Device:

@@ -1,0 +1,239 @@
+"""The saved state, format version 1. Whatever is new goes under a new key with a default, which old releases ignore.
+
+Each part has one owner, named beside it, and only that package changes it.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from deviceplugin.api.status import Identity, Kind
+
+VERSION = 1
+
+
+class TypeFacts(Struct, frozen=True):
+    """Of one vGPU type on one model of card."""
+
+    id: str  # an mdev type's directory, or the number that a VF takes
+    most: int | None = None  # on one card
+    mig_profile: int | None = None
+
+
+class NameOwner(Struct, frozen=True):
+    """A device that was listed under a resource name."""
+
+    id: str
+    kind: Kind
+    gpu: str
+    default_name: str | None = None
+    pci_id: str = ""
+    pci_class: str = ""
+    parent: str | None = None
+    vgpu_type: str | None = None
+    vgpu_type_id: str | None = None
+    mig_instance: int | None = None
+    numa: int | None = None
+    group: str | None = None
+    bridges: tuple[str, ...] = ()
+
+
+class Fault(Struct, frozen=True):
+    """Something that happened and still counts."""
+
+    subject: str
+    reason: str
+    message: str
+    instance: int | None = None  # the MIG instance that it is confined to
+    xid: int | None = None
+    until: float | None = None  # None: until evidence clears it
+    needs_reboot: bool = False
+
+
+class Flapping(Struct):
+    """How often one function or MIG instance has failed lately, and until when it is held down."""
+
+    subject: str
+    instance: int | None = None
+    strikes: list[float] = []
+    faulty: bool = False
+    holds: Annotated[int, Meta(ge=0, le=64)] = 0
+    free_at: float = 0.0
+
+
+class Offered(Struct, frozen=True):
+    """A passthrough function as it was when last offered, which is what repair restores."""
+
+    pci_id: str
+    driver: str
+    inode: int
+    bridge: str | None
+
+
+class RepairTries(Struct):
+    count: int = 0
+    next_at: float = 0.0
+    removed: bool = False  # by us, so that it is ours to rescan
+
+
+class Target(Struct, frozen=True):
+    """What a card is to be set up for."""
+
+    use: str  # passthrough, vgpu or host
+    vgpus: dict[str, int] = {}  # by type; 0 is as many as fit
+    driver: str | None = None  # where it is not the usual one for that use
+
+
+class Work(Struct):
+    """The provisioning of one card. It is saved before each write, so that the next start can go on."""
+
+    goal: Target
+    active: bool = False
+    before: Target | None = None  # to roll back to
+    torn_down: bool = False
+    rolling_back: bool = False
+    batches: int = 0  # in this try
+    problem: str = ""
+    failures: int = 0
+    teardowns: int = 0  # the failures that cost the card something
+    next_at: float = 0.0
+    reached: int | None = None  # the card's inode when we last brought it to the goal
+    undone: list[float] = []  # when someone else changed it after that
+
+
+class Boot(Struct):
+    """What a reboot makes void. Times are on the monotonic clock, which restarts with the node too."""
+
+    # cards
+    id: str = ""
+    log_cursor: int = -1
+    log_time: int = -1  # of that record, in microseconds: syslog(2) gives no sequence numbers
+    offered: dict[str, Offered] = {}
+    since: dict[str, tuple[bool, float]] = {}  # by listed device: its health, and the wall-clock time it began
+    catalogs: dict[str, dict[str, TypeFacts]] = {}  # by GPU model and vGPU type name
+    # health
+    faults: list[Fault] = []
+    inodes: dict[str, int] = {}
+    flapping: list[Flapping] = []
+    link_widths: dict[str, int] = {}
+    aer_counts: dict[str, tuple[int, int]] = {}
+    failed_vgpus: dict[str, dict[str, float]] = {}  # by GPU: when each vGPU last failed to start
+    idle_counts: dict[str, tuple[int, int]] = {}  # by function: its binding, and the lowest `enable` count under that
+    replugged: set[str] = set()  # their ports' error counters have not been read since
+    unanswering: set[str] = set()  # silent since a failed reset or wake
+    # changes
+    repairs: dict[str, RepairTries] = {}
+    work: dict[str, Work] = {}
+    writing: dict[str, str] = {}  # the cards that a write may still be changing, each with the policy that began it
+    # dra
+    container_runtime: str = ""  # as the Node gives it
+
+
+class Cordon(Struct, frozen=True):
+    reason: str
+    at: float
+
+
+class HeldAs(Struct, frozen=True):
+    """The device that a resource and ID stood for when it was given out."""
+
+    device: str
+    model: str  # empty if the device has not been seen
+
+
+class KnownCard(Struct, frozen=True):
+    """A GPU or NVSwitch that this node has had. Times are on the wall clock, which a reboot does not reset."""
+
+    address: str
+    pci_id: str
+    pci_class: str
+    identity: Identity
+    boot: str  # in which it was last seen
+    bridge: str | None = None
+    served: str | None = None  # a CardUse: what it last did for anyone
+    missing_since: float | None = None
+    replaces: str | None = None  # the card that was here before
+    replaced_at: float = 0.0
+    served_in: str = ""  # the boot
+    maybe_swapped: bool = False  # it has been out of sight, and no serial or UUID has been read since
+    defects: dict[str, str] = {}  # by reason: what NVML said that no reset, reboot or other driver cures
+
+    @property
+    def shown_identity(self) -> Identity:
+        """What may have been a predecessor's is set apart."""
+        known = self.identity
+        if not self.maybe_swapped:
+            return known
+        return Identity(known.model, known.slot, unconfirmed=known.serial or (known.uuid and f"UUID {known.uuid}"))
+
+
+class HistoryEntry(Struct, frozen=True):
+    """One line of `deviceplugin history`."""
+
+    at: float
+    card: str
+    event: str
+    detail: str
+    devices: tuple[str, ...] = ()
+
+
+class PreparedDevice(Struct, frozen=True):
+    id: str
+    name: str  # in the ResourceSlice
+    card: str
+    request: str
+    nodes: tuple[str, ...]
+    attributes: dict[str, dict[str, str | int]]
+
+
+class PreparedClaim(Struct, frozen=True):
+    """A ResourceClaim whose devices have been given out, with all that it takes to write its files again."""
+
+    namespace: str
+    name: str
+    pod_claim_name: str | None  # for one that was made from a template
+    pods: tuple[tuple[str, str], ...]  # the name and UID of each that it was reserved for
+    devices: tuple[PreparedDevice, ...]
+    boot: str
+
+
+class State(Struct):
+    """The whole file. All but `boot` outlives a reboot."""
+
+    version: int = VERSION
+    boot: Boot = field(default_factory=Boot)
+    # cards
+    cordons: dict[str, Cordon] = {}
+    follows_kernel_log: bool = False  # so a backlog is news, not history
+    vgpu_type_names: dict[str, dict[int, str]] = {}  # by GPU model
+    cards: dict[str, KnownCard] = {}  # by address, with a prefix for a missing card whose address another has
+    history: list[HistoryEntry] = []
+    standing: dict[str, dict[str, str]] = {}  # by card: the faults and holders whose end the history has yet to tell
+    node_labels: dict[str, str] | None = None  # as last known
+    name_owners: dict[str, NameOwner] = {}  # by resource
+    last_listed: dict[str, dict[str, int]] = {}  # by card: how many devices of each resource
+    # holders
+    released_entries: set[str] = set()
+    held_as: dict[str, HeldAs] = {}  # by resource and ID
+    follows_holders: bool = False  # so `held_as` can stand in for the kubelet's sources
+    dra_claims: dict[str, PreparedClaim] = {}  # by UID
+    dra_driver: str | None = None  # the name under which those were prepared
+    # dra
+    dra_cards: set[str] = set()  # those that are served over DRA now, whatever the configuration wants
+    # report
+    condition: tuple[bool, float] | None = None  # the Node's, and since when
+    # daemon
+    nvml_paused: bool = False
+    last_good_config: str | None = None
+
+    def enter_boot(self, boot_id: str) -> None:
+        """An ID that is empty, now or as saved, is unknown. That is no sign of a reboot, which clears every fault."""
+        if boot_id and self.boot.id and boot_id != self.boot.id:
+            self.boot = Boot(boot_id)
+        elif boot_id and not self.boot.id:
+            self.boot.id = boot_id
+            for key, card in self.cards.items():
+                self.cards[key] = replace(card, boot=card.boot or boot_id, served_in=card.served_in or boot_id)
+            for uid, claim in self.dra_claims.items():
+                self.dra_claims[uid] = replace(claim, boot=claim.boot or boot_id)

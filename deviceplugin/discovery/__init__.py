@@ -1,1 +1,0 @@
-"""From a snapshot of the host to devices and their resource names."""
