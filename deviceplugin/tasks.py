@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import Awaitable, Callable
 from typing import Literal
@@ -66,7 +65,7 @@ class Supervisor:
         self, record: _Record, work: Callable[[], Awaitable[object]], fatal: tuple[type[Exception], ...]
     ) -> None:
         self._records.append(record)
-        pause = _FIRST_RETRY
+        failures = 0
         try:
             while True:
                 record.started = self._clock()
@@ -78,31 +77,28 @@ class Supervisor:
                 except Exception as error:
                     is_news = cause(error) != record.last_error
                     if record.failing_since is None or self._is_steady(record):
-                        record.failing_since, pause, is_news = self._clock(), _FIRST_RETRY, True
+                        record.failing_since, failures, is_news = self._clock(), 0, True
                     record.started, record.last_error = None, cause(error)
                     if is_news:
                         _log.exception("a task failed; starting it again", extra=fields(task=record.name))
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _MAX_RETRY)
+                await asyncio.sleep(backoff(failures, _FIRST_RETRY, _MAX_RETRY))
+                failures += 1
                 record.restarts += 1
         finally:
             self._records.remove(record)
 
 
-async def on_own_thread(name: str, work: Callable[[], object]) -> None:
-    """Awaits blocking work that may last as long as the process, which a pool's thread should not."""
-    loop = asyncio.get_running_loop()
-    ended: asyncio.Queue[Exception | None] = asyncio.Queue()
+def backoff(earlier_failures: int, first: float, most: float, growth: float = 2) -> float:
+    """How long to wait after a failure. `most` never cuts the first wait."""
+    return min(first * growth ** min(earlier_failures, 32), max(first, most))
 
-    def run() -> None:
-        failure = None
-        try:
-            work()
-        except Exception as error:
-            failure = error
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(ended.put_nowait, failure)
 
-    threading.Thread(target=run, name=name, daemon=True).start()
-    if failure := await ended.get():
-        raise failure
+class Prompt(asyncio.Event):
+    """Wakes a task that otherwise sleeps for a while."""
+
+    async def sleep(self, seconds: float | None) -> None:
+        """Returns at once if it was set since the last call."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.wait()
+        self.clear()

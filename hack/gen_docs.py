@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 
 from deviceplugin import __version__
+from deviceplugin.api.reasons import PRIVILEGE, REASONS, Nature, Reason, configurable
 from deviceplugin.cli.run import run
 from deviceplugin.config.json_schema import json_schema
-from deviceplugin.reasons import PRIVILEGE, REASONS, Nature, Reason, configurable
 from hack.chart_schema import chart_schema
 
 DOCS = Path(__file__).parent.parent / "docs"

@@ -20,7 +20,7 @@ from tests.fake_api import FakeApi, Handler
 from tests.rig import PATIENCE, eventually
 
 NODE = "node-a"
-_SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+_SLICES, _CLAIMS = "/apis/resource.k8s.io/v1/resourceslices", "/apis/resource.k8s.io/v1/resourceclaims"
 
 
 def _is_valid(one):
@@ -51,6 +51,8 @@ class _DraHandler(Handler):
             self._watch()
         elif self.path.startswith(_SLICES):
             self._reply(200, {"metadata": {}, "items": list(self.server.slices.values())})
+        elif self.path.startswith(_CLAIMS):
+            self._reply(200, {"metadata": {}, "items": list(self.server.claims.values())})
         else:
             claim = self.server.claims.get(self.path.rpartition("/")[2])
             self._reply(200 if claim else 404, claim or "not found")
@@ -185,8 +187,10 @@ class FakeDra(FakeApi):
         return answer
 
     def unprepare(self, claim):
+        """Its pod has ended, so the claim is deallocated too."""
         self._kubelet.claims.pop(claim.pod, None)
         assert not self._call("NodeUnprepareResources", claim).error
+        self.claims.pop(claim.name, None)
 
     def health(self, version="v1alpha1"):
         watch = self.channel.unary_stream(

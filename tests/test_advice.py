@@ -10,15 +10,14 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from deviceplugin.addresses import first_function
+from deviceplugin.api.admin import Request
 from deviceplugin.api.reasons import REASONS
 from deviceplugin.cards.observations import Reported
-from deviceplugin.config.settings import Settings
-from deviceplugin.daemon import commands
+from deviceplugin.daemon.commands import Commands
 from deviceplugin.doctor.checks import examine
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.host import sysfs
-from deviceplugin.report.status import describe
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.node import FakeNode
@@ -92,8 +91,7 @@ MISHAPS = [
         world.node.is_present(audio := f"{address[:-1]}1") and rebind(world.node, audio, "snd_hda_intel")
     ),
     lambda world, address: (
-        world.node.driver(address) == NVIDIA
-        and world.engine.advance(Reported(Incident(What.XID, address, xid=119), world.now))
+        world.node.driver(address) == NVIDIA and world.tell(Reported(Incident(What.XID, address, xid=119), world.now))
     ),
 ]
 
@@ -102,14 +100,7 @@ def results(world):
     for _ in range(3):
         world.look()
         world.now += 4
-    paths = world.node.paths
-    where = Settings(
-        paths=paths,
-        **dict.fromkeys(
-            ("plugin_dir", "kubelet_root", "cdi_dir", "state_dir", "pod_resources_socket", "driver_root"), paths.root
-        ),
-    )
-    survey = Survey(where, world.engine.snapshot, describe(world.engine, None, {}, []), False)
+    survey = Survey(world.settings, world.cards.snapshot, world.status(), False)
     return [result for result in examine(survey) if result.check in REASONS and result.outcome == "problem"]
 
 
@@ -119,7 +110,8 @@ def run(world, command):
     if words[:2] == ["driverctl", "set-override"]:
         return node.driver(words[2]) == words[3] or rebind(node, words[2], words[3])
     if words[:2] == ["deviceplugin", "clear"]:
-        return commands.clear(world.engine, words[2])
+        commands = Commands(world.tracker, world.book, world.handout, world, lambda _: set())
+        return commands.carry_out(Request("clear", words[2]))
     if words[:2] == ["nvidia-smi", "--gpu-reset"]:
         return None
     value = words[1] if words[0] == "echo" else None
@@ -160,10 +152,10 @@ def test_a_command_changes_only_its_own_card_ends_its_finding_and_makes_no_other
             build(node, address)
         world = World(node)
         from_the_start = {(one.check, one.evidence) for one in results(world)}
-        offers = world.engine.inventory.offers.values()
+        offers = world.cards.verdicts.values()
         held = {address for address, (*_, is_held) in zip(addresses, cards, strict=False) if is_held}
         slots = {o.device.gpu: (o.resource, o.listed_id) for o in offers if o.device.gpu in held and o.healthy}
-        world.engine.claims.allocated(slots.values())
+        world.book.kubelet.allocated(slots.values())
         for address, (_, mishap, _) in zip(addresses, cards, strict=False):
             mishap(world, address)
         before = results(world)
@@ -173,7 +165,7 @@ def test_a_command_changes_only_its_own_card_ends_its_finding_and_makes_no_other
             return
         result = data.draw(st.sampled_from(changing))
         event(result.check)
-        was, working = layout(node), {o.device.id for o in world.engine.inventory.offers.values() if o.healthy}
+        was, working = layout(node), {o.device.id for o in world.cards.verdicts.values() if o.healthy}
         for command in filter(None, (*result.fix.split(" && "), result.then)):
             run(world, command)
         after, now = results(world), layout(node)
@@ -184,7 +176,7 @@ def test_a_command_changes_only_its_own_card_ends_its_finding_and_makes_no_other
         disturbed = {one for one in touched if one in was and was[one][1] and was[one][:2] != now.get(one, ())[:2]}
         assert faulty not in slots or not (disturbed or "gpu-reset" in result.fix), "a VM may hold it"
         assert not any(node.part(one).driver == NVIDIA for one in disturbed), "containers or vGPUs may be using it"
-        assert working <= {o.device.id for o in world.engine.inventory.offers.values() if o.healthy}
+        assert working <= {o.device.id for o in world.cards.verdicts.values() if o.healthy}
         findings = [{(one.check, one.evidence) for one in listed} for listed in (before, after)]
         assert (result.check, result.evidence) not in findings[1]
         assert findings[1] <= findings[0] | from_the_start, "only what the mishap had hidden may come to light"

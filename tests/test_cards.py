@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
+import time
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from deviceplugin.api.saved import Fault
+from deviceplugin.api.saved import Cordon
 from deviceplugin.api.status import Kind
-from deviceplugin.cards.observations import Scanned
+from deviceplugin.cards.observations import Configured, Cordoned, Scanned
 from deviceplugin.config import load
 from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
@@ -27,9 +28,8 @@ from deviceplugin.sim.hardware import NVIDIA, VFIO, Part, SimError
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.presets import card, companion, vgpu_id
 from deviceplugin.sim.tree import write
-from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, eventually
-from tests.test_timing_rules import MixedWorld
-from tests.world import World, patient_reads
+from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, eventually
+from tests.world import MixedWorld, World, patient_reads
 
 SRIOV_HOST, VF, OTHER_VF, NIC = "0000:d8:00.0", "0000:d8:00.4", "0000:d8:00.5", "0000:99:00.0"
 AUDIO, MIG_VF = "0000:18:00.1", "0000:10:00.4"
@@ -52,29 +52,27 @@ def test_status_has_every_card_whether_or_not_it_offers_anything(mixed):
     eventually(lambda: mixed.daemon.metrics()[f'deviceplugin_card_use{{gpu="{GPU_A}",use="passthrough"}}'], 1)
 
 
-def test_assessing_and_evaluating_change_neither_memory_nor_claims(scratch):
+def test_assessing_reads_no_clock_and_changes_nothing(scratch, monkeypatch):
     world = MixedWorld(scratch)
-    engine = world.engine
-    engine.claims.allocated([(L40S_4Q, VF), (T4, GPU_A)])
-    world.look()
-    world.node.set_vgpu_type(VF, 1153)  # which voids its claim
-    snapshot = asyncio.run(world.scanner.scan())
-    engine.node.advance(Scanned(snapshot, dict.fromkeys(snapshot.cards, world.now)))
-    engine.ledger.record(Fault(GPU_B, "reset-failed", "a strike towards a hold-down"))
-    before = msgspec.json.encode(engine.state), dict(engine.claims.current())
-    assert not engine.evaluate().offers[GPU_B].healthy
-    assert (msgspec.json.encode(engine.state), engine.claims.current()) == before
-    engine.advance()
-    assert engine.state.boot.flapping and list(engine.claims.current()) == [(T4, GPU_A)]
+    for _ in range(3):
+        world.fail_and_recover()
+    world.tell(Cordoned(GPU_B, Cordon("so that every card is worked out again", 0.0)), Configured(Config(repair="on")))
+    before = msgspec.json.encode(world.state), dict(world.book.kubelet.current())
+    world.now += 3600  # the hold-down is over, but no `advance` has said so
+    with monkeypatch.context() as patched:
+        for clock in ("time", "monotonic"):
+            patched.delattr(time, clock)
+        cards = world.tracker.assess()
+    assert [found.reason for found in cards.verdicts[GPU_A].findings] == ["held-down"] and cards is not world.cards
+    assert (msgspec.json.encode(world.state), world.book.kubelet.current()) == before
+    assert world.after(0) == []
 
 
-def test_a_change_to_one_card_leaves_the_others_records_and_lists_the_same_objects(scratch):
+def test_a_change_to_one_card_leaves_the_others_the_same_objects(scratch):
     world = MixedWorld(scratch)
-    cards, resources = world.engine.cards, world.engine.inventory.resources
+    before = world.cards.by_address
     world.node.unbind(GPU_A)
-    inventory = world.look()
-    assert [address for address in cards if world.engine.cards[address] is not cards[address]] == [GPU_A]
-    assert [name for name in resources if inventory.resources[name] is not resources[name]] == [T4]
+    assert [address for address, now in world.look().by_address.items() if now is not before[address]] == [GPU_A]
 
 
 def toggle(path, content):
@@ -121,7 +119,8 @@ def facts(world):
         links_apart = {key: replace(one, vitals=one.vitals.bars) for key, one in functions.items()}
         return replace(seen, functions=links_apart, creatable_types={})
 
-    return {address: replace(one, seen=plain(one.seen)) for address, one in world.engine.cards.items()}
+    cards = (card for card in world.cards.by_address.values() if card.exists)
+    return {card.address: (plain(card.seen), card.use, card.devices, card.findings, card.concerns) for card in cards}
 
 
 def entries(node):
@@ -133,8 +132,7 @@ async def look(world, named=None):
     """A periodic check, or else the answer to events."""
     if reads := world.scanner.start(named is None, named or set(), False):
         await asyncio.wait(reads)
-    world.engine.see(world.scanner.snapshot)
-    world.engine.evaluate()
+    world.refresh(Scanned(world.scanner.snapshot, world.scanner.read_at))
 
 
 @pytest.mark.slow
@@ -157,9 +155,7 @@ def test_after_any_changes_one_check_makes_the_running_view_equal_a_fresh_one(st
             if change is link_to_card_late:
                 await look(running)  # the first finds it on the wrong card
             fresh = World(node, config)
-            fresh.engine.state.cards = dict(
-                running.engine.state.cards
-            )  # as after a restart: no scan shows what is missing
+            fresh.state.cards.update(running.state.cards)  # as after a restart: no scan shows what is missing
             await look(fresh)
             assert facts(running) == facts(fresh)
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from deviceplugin.kubelet import checkpoint
+from deviceplugin.holders import checkpoint
 from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA
 from deviceplugin.sim.presets import card, companion

@@ -9,12 +9,12 @@ import os
 
 import pytest
 
-from deviceplugin.allocation.allocator import Allocator
+from deviceplugin.handout.handout import Refused
 from deviceplugin.host.writer import steps
 from deviceplugin.host.writer.actions import Actions
 from deviceplugin.host.writer.survey import survey
 from deviceplugin.host.writer.users import who_uses
-from deviceplugin.kubelet.contract import Refused
+from deviceplugin.plugin.allocator import Allocator
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.node import FakeNode
@@ -160,13 +160,13 @@ def test_no_single_error_in_a_first_scan_offers_an_unusable_gpu(scratch, monkeyp
         world = World(node)
         with failing_call(monkeypatch, place, number) as made, contextlib.suppress(OSError):
             world.look()
-        offer = world.engine.inventory.offers.get(GPU_A)
+        verdict = world.cards and world.cards.verdicts.get(GPU_A)
         # With no word of holders, whoever has it open may be a pod. Allocate still refuses it.
-        may_be_a_pods = spoil is opened and world.engine.claims.sourceless
-        assert may_be_a_pods or not (offer and offer.healthy), made[place]
+        may_be_a_pods = spoil is opened and world.book.kubelet.sourceless
+        assert may_be_a_pods or not (verdict and verdict.healthy), made[place]
         world.look()
         world.now += 1  # a device that is Unhealthy when it appears is held back for a moment
-        assert not world.look().offers[GPU_A].healthy
+        assert not world.look().verdicts[GPU_A].healthy
         if place >= len(made):
             break
     assert place > 20
@@ -178,13 +178,13 @@ def test_no_single_error_makes_allocate_give_an_unusable_gpu(scratch, monkeypatc
     node = FakeNode.create(scratch)
     node.plug(card(GPU_A))
     world = World(node)
-    assert world.look().offers[GPU_A].healthy
+    assert world.look().verdicts[GPU_A].healthy
     spoil(node)
-    allocator = Allocator(world.engine, node.paths, lambda: None, lambda: None)
+    allocator = Allocator(world.handout, world.book, world)
+    allocator.resources[T4] = dict(world.cards.verdicts)
     for place in itertools.count():
         with failing_call(monkeypatch, place, number) as made, pytest.raises(Refused):
-            asyncio.run(allocator.prepare(T4, [[GPU_A]]))
-            allocator.allocate(T4, [[GPU_A]])
+            asyncio.run(allocator.allocate(T4, [[GPU_A]]))
         if place >= len(made):
             break
     assert place > 5

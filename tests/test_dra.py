@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import stat
 import subprocess
@@ -156,7 +157,7 @@ def test_prepare_refuses_what_another_claim_holds_and_what_is_not_its_to_give(ri
     first = dra.allocate("first", gpu=names[GPU_A])
     assert not dra.prepare(first).error
     for device in names.values():
-        assert "another claim holds" in dra.prepare(dra.allocate("second", gpu=device)).error
+        assert re.search("may hold|group-in-use", dra.prepare(dra.allocate("second", gpu=device)).error)
     eventually(lambda: GPU_B not in dra.names())
     assert "no longer served" in dra.prepare(dra.allocate("third", gpu="pci-0000-86-00-0")).error
     dra.unprepare(first)
@@ -204,7 +205,7 @@ def test_pod_resources_stands_in_for_a_lost_state_file(mixed, dra):
     (mixed.state_dir / "state.json").unlink()
     mixed.start(dra=dra)
     eventually(lambda: mixed.device(GPU_A).holder.vm, "db")
-    assert "another claim holds" in dra.prepare(dra.allocate("other", gpu=names[GPU_A])).error
+    assert "may hold" in dra.prepare(dra.allocate("other", gpu=names[GPU_A])).error
     faults.set_open(mixed.node, GPU_A, True)
     assert not dra.prepare(claim).error
 
@@ -218,7 +219,8 @@ def test_a_card_moves_each_way_only_when_free_and_stays_put_across_a_restart(mix
     mixed.start(dra=dra)
     mixed.expect(T4_2Q, 4, 3)
     assert mixed.reasons(vgpu_id(HOST_A, 1)) == ["changing-sides"] and list(dra.names()) == [GPU_B]
-    assert "no longer served" in dra.prepare(dra.allocate("early", gpu=f"mdev-{MDEV}")).error
+    assert "no longer served" in dra.prepare(early := dra.allocate("early", gpu=f"mdev-{MDEV}")).error
+    dra.unprepare(early)
     mixed.kubelet.finish("old")
     mixed.expect(T4_2Q, 2, 2)
     claim = dra.allocate("new", gpu=eventually(lambda: dra.names()[MDEV]))
@@ -268,7 +270,7 @@ def test_provisioning_and_repair_wait_for_a_claim_and_a_reboot_does_not_lock_the
         rig.configure(rules % "use: passthrough")
         faults.log_fault(rig.node, "reset-failed", GPU_A)
         eventually(lambda: rig.daemon.logs("provisioning: waiting", detail="VM default/db"))
-        eventually(lambda: rig.daemon.logs(f"not repairing: a pod may hold {GPU_A}"))
+        eventually(lambda: rig.daemon.logs("not repairing: a pod may hold", device=GPU_A))
         dra.unprepare(claim)
         eventually(lambda: sorted(dra.names()), [GPU_A, GPU_B])
 

@@ -11,7 +11,7 @@ from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import vgpu_id
 from tests.rig import GPU_A, HOST_A, T4_1Q, T4_2Q, eventually
 from tests.test_kernel_log import TO_RESET
-from tests.test_timing_rules import MixedWorld
+from tests.world import MixedWorld
 
 VGPU = vgpu_id(HOST_A, 0)
 
@@ -53,7 +53,7 @@ def poll(began, action=None):
 )
 def test_each_observation_counts_by_when_it_was_taken(scratch, observations, left):
     world = MixedWorld(scratch)
-    world.engine.advance(*observations)
+    world.tell(*observations)
     assert world.after(0, VGPU) == left
 
 

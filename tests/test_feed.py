@@ -1,6 +1,6 @@
 import asyncio
 
-from deviceplugin.kubelet.feed import Feed
+from deviceplugin.plugin.feed import Feed
 
 
 def test_a_wait_that_bad_news_cut_short_is_not_added_to_the_next():

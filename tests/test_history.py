@@ -11,7 +11,7 @@ import pytest
 
 from deviceplugin.api.saved import State
 from deviceplugin.cards.history import History
-from deviceplugin.model import Holder
+from deviceplugin.holders.holder import Holder
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import vgpu_id
 from deviceplugin.sim.tree import write

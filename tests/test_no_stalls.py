@@ -12,7 +12,7 @@ import pytest
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import card
 from deviceplugin.sim.tree import write
-from deviceplugin.tasks import Supervisor, on_own_thread
+from deviceplugin.tasks import Supervisor
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, PATIENCE, T4, T4_1Q, eventually
 from tests.test_health import hang
 
@@ -120,14 +120,14 @@ def test_a_task_that_cannot_be_kept_running_shows_in_status_and_fails_liveness(m
     eventually(lambda: daemon.get("/healthz")[0], 200)
 
 
-def test_a_thread_that_dies_is_started_again_and_a_fatal_error_is_not():
+def test_a_task_that_fails_is_started_again_unless_its_error_is_fatal():
     failures = [KeyError("fatal"), ValueError("first")]
 
-    def work():
+    async def work():
         raise failures.pop()
 
     async def story():
-        await Supervisor().start("task", lambda: on_own_thread("thread", work), fatal=(KeyError,))
+        await Supervisor().start("task", work, fatal=(KeyError,))
 
     with pytest.raises(KeyError):
         asyncio.run(story())

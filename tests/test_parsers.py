@@ -16,9 +16,9 @@ from deviceplugin.config import load, names, yaml_text
 from deviceplugin.config.schema import Config, ConfigError, Timings
 from deviceplugin.config.values import AddressPattern, ResourceName
 from deviceplugin.health.incidents import What, recognise
+from deviceplugin.holders import checkpoint
 from deviceplugin.host import kmsg, pci_ids
 from deviceplugin.host.vgpu_types import parse_creatable
-from deviceplugin.kubelet import checkpoint
 from deviceplugin.sim.faults import KERNEL_MESSAGES
 from deviceplugin.state import format as state_format
 from tests.rig import opened

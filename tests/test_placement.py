@@ -3,20 +3,20 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deviceplugin.allocation.placement import prefer
 from deviceplugin.api import reasons
 from deviceplugin.api.status import Kind
+from deviceplugin.cards.card import Verdict
 from deviceplugin.health.finding import finding
 from deviceplugin.host.device import Device
-from deviceplugin.model import Inventory, Offer
+from deviceplugin.plugin.placement import prefer
 
 RESOURCE = "nvidia.com/x"
 
 
-def inventory(devices, warned=()):
+def listed(devices, warned=()):
     warning = (finding(reasons.LINK_NARROWED, "", ""),)
-    offers = {d.id: Offer(d, RESOURCE, d.id, True, warning if d.id in warned else (), 0) for d in devices}
-    return Inventory(offers, {RESOURCE: offers})
+    verdicts = {d.id: Verdict(d, RESOURCE, d.id, True, warning if d.id in warned else (), 0) for d in devices}
+    return Listed(verdicts, {RESOURCE: verdicts})
 
 
 @st.composite
@@ -53,7 +53,7 @@ def test_passthrough_choice_equals_brute_force(devices, data):
     required = data.draw(st.lists(st.sampled_from(free), max_size=2, unique=True))
     warned = {device.id for device in data.draw(st.lists(st.sampled_from(devices), max_size=2))}
     size = data.draw(st.integers(max(1, len(required)), len(free)))
-    known, ids, musts = inventory(devices, warned), [d.id for d in free], [d.id for d in required]
+    known, ids, musts = listed(devices, warned), [d.id for d in free], [d.id for d in required]
 
     answer = prefer(known, RESOURCE, ids, musts, size)
 
@@ -74,7 +74,7 @@ def vgpus(*gpus):
 
 def choose(devices, size, busy=(), warned=(), spread=False):
     free = [device.id for device in devices if device.id not in busy]
-    return prefer(inventory(devices, warned), RESOURCE, free, [], size, spread=spread)
+    return prefer(listed(devices, warned), RESOURCE, free, [], size, spread=spread)
 
 
 def test_pack_fills_the_busiest_gpu_that_fits():
@@ -98,7 +98,7 @@ def test_any_vgpu_request_is_met_in_full_and_the_same_way_each_time(gpus, spread
     devices = vgpus(*gpus)
     ids = data.draw(st.lists(st.sampled_from([device.id for device in devices]), min_size=1, unique=True))
     size = data.draw(st.integers(1, len(ids)))
-    musts, known = ids[: data.draw(st.integers(0, size))], inventory(devices, ids[::3])
+    musts, known = ids[: data.draw(st.integers(0, size))], listed(devices, ids[::3])
     answer = prefer(known, RESOURCE, ids, musts, size, spread=spread)
     assert len(answer) == len(set(answer)) == size and set(musts) <= set(answer) <= set(ids)
     assert prefer(known, RESOURCE, ids[::-1], musts, size, spread=spread) == answer

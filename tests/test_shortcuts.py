@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from deviceplugin.holders.assignments import Assignments
 from deviceplugin.host.scanner import Scanner
-from deviceplugin.kubelet.claims import Claims
 from deviceplugin.sim import presets
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.node import FakeNode
@@ -97,10 +97,10 @@ def test_a_vf_whose_type_turns_garbled_and_back_is_followed(node):
 
 def test_an_allocation_expires_on_time_behind_one_that_was_repeated(scratch):
     now = 0.0
-    claims, first, second = Claims(scratch, set(), lambda: now), ("r", "a"), ("r", "b")
-    claims.allocated([first, second])
+    assignments, first, second = Assignments(scratch, set(), lambda: now), ("r", "a"), ("r", "b")
+    assignments.allocated([first, second])
     now = 20.0
-    claims.allocated([first])
-    assert not claims.refresh()
+    assignments.allocated([first])
+    assert not assignments.refresh()
     now = 31.0
-    assert claims.refresh() and list(claims.current()) == [first]
+    assert assignments.refresh() and list(assignments.current()) == [first]

@@ -56,17 +56,17 @@ def test_each_record_is_given_once_through_a_flood_and_a_cleared_log():
         assert [record.time for record in log.read()] == list(new)
 
 
-def taken(node, *records):
+def taken(tracker, *records):
     """At a start, with the given backlog."""
-    queue = IncidentQueue(node, lambda: None)
+    queue = IncidentQueue(tracker, lambda: None)
     queue.from_log([Record(sequence, XID, micros) for sequence, micros in records], True)
     queue.take_subjects()
     return len(queue.take_ready(True, lambda _: set(), {}))
 
 
 def test_a_restart_replays_nothing_whichever_way_the_log_is_read(rig):
-    node = World(rig.node).engine.node
-    assert taken(node, (None, 10), (None, 20)) == 2
-    assert taken(node, (1, 10), (2, 20), (3, 30)) == 1
-    assert taken(node, (None, 10), (None, 20), (None, 30), (None, 40)) == 1
-    assert taken(node, (None, 5)) == 1, "a log that has gone backwards is a new boot's"
+    tracker = World(rig.node).tracker
+    assert taken(tracker, (None, 10), (None, 20)) == 2
+    assert taken(tracker, (1, 10), (2, 20), (3, 30)) == 1
+    assert taken(tracker, (None, 10), (None, 20), (None, 30), (None, 40)) == 1
+    assert taken(tracker, (None, 5)) == 1, "a log that has gone backwards is a new boot's"

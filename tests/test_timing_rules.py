@@ -1,36 +1,16 @@
-"""Rules that take minutes, on the real scanner and engine with a clock that the test moves."""
+"""Rules that take minutes, on the real scanner and tracker with a clock that the test moves."""
 
 import pytest
 
-from deviceplugin.cards.observations import Reported
+from deviceplugin.cards.observations import Polled, Reported
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.host.nvml.messages import Reading
 from deviceplugin.sim import faults, presets
-from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.tree import write
 from tests.rig import GPU_A, HOST_A, T4
-from tests.world import World
+from tests.world import MixedWorld
 
 VGPU = presets.vgpu_id(HOST_A, 0)
-
-
-class MixedWorld(World):
-    def __init__(self, root):
-        super().__init__(FakeNode.create(root))
-        presets.mixed(self.node)
-        self.look()
-
-    def after(self, seconds, device=GPU_A):
-        self.now += seconds
-        offer = self.look().offers.get(device)
-        return offer and [found.reason for found in offer.findings]
-
-    def fail_and_recover(self):
-        faults.fall_off_bus(self.node, GPU_A)
-        self.after(0)
-        assert "off-bus" in self.after(3)
-        faults.return_to_bus(self.node, GPU_A)
-        return self.after(1)
 
 
 @pytest.fixture
@@ -42,7 +22,7 @@ def test_a_reset_does_not_trip_off_bus_however_often(world):
     for _ in range(5):
         faults.fall_off_bus(world.node, GPU_A)
         assert world.after(0) == world.after(2.9) == []
-        assert world.engine.unsettled, "so the daemon looks again well before the next interval"
+        assert world.tracker.to_read_again, "so the daemon looks again well before the next interval"
         faults.return_to_bus(world.node, GPU_A)
         assert world.after(0.2) == []
 
@@ -92,7 +72,7 @@ def test_removal_and_rebinding_never_count(world):
 
 def test_a_warning_expires_and_a_fatal_xid_does_not(world):
     for xid in (109, 119):
-        world.engine.advance(Reported(Incident(What.XID, HOST_A, xid=xid), world.now))
+        world.tell(Reported(Incident(What.XID, HOST_A, xid=xid), world.now))
     assert world.after(3599, VGPU) == ["xid-fatal", "xid-warning"]
     assert world.after(1, VGPU) == world.after(10**7, VGPU) == ["xid-fatal"]
 
@@ -100,14 +80,14 @@ def test_a_warning_expires_and_a_fatal_xid_does_not(world):
 def test_no_handle_must_happen_twice_running(world):
     seen = []
     for outcome in ("no-handle", "answered", "no-handle", "no-handle", "no-permission", "answered"):
-        world.engine.take_reading(Reading(HOST_A, outcome))
+        world.tell(Polled(Reading(HOST_A, outcome)))
         seen.append(world.after(30, VGPU))
     assert seen == [["nvml-no-answer"], [], ["nvml-no-answer"], ["no-handle"], ["no-handle"], []]
 
 
 def test_an_allocation_that_never_reaches_the_checkpoint_lapses(world):
-    world.engine.claims.allocated([(T4, GPU_A)])
+    world.book.kubelet.allocated([(T4, GPU_A)])
     world.after(29)
-    assert world.engine.may_be_held(GPU_A)
+    assert world.cards.holders.may_hold(GPU_A)
     world.after(2)
-    assert not world.engine.may_be_held(GPU_A)
+    assert not world.cards.holders.may_hold(GPU_A)

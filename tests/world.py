@@ -1,15 +1,24 @@
-"""The real scanner and engine in this process, with a clock that the test moves."""
+"""The real scanner and tracker in this process, with a clock that the test moves."""
 
 import asyncio
 from unittest import mock
 
 from deviceplugin.api.saved import State
+from deviceplugin.cards.observations import Scanned
+from deviceplugin.cards.tracker import Tracker
 from deviceplugin.config.schema import Config
+from deviceplugin.config.settings import Settings
+from deviceplugin.handout.handout import Handout
+from deviceplugin.holders.book import HolderBook
 from deviceplugin.host import guard
 from deviceplugin.host.scanner import Scanner
-from deviceplugin.inventory.engine import Engine
-from deviceplugin.kubelet.claims import Claims
+from deviceplugin.report.status import describe
+from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import PRODUCTS
+from deviceplugin.sim.node import FakeNode
+from tests.rig import GPU_A
+
+_DIRECTORIES = ("plugin_dir", "kubelet_root", "cdi_dir", "state_dir", "pod_resources_socket", "driver_root")
 
 
 def patient_reads():
@@ -18,18 +27,55 @@ def patient_reads():
 
 
 class World:
+    """It stands in for the daemon's loop too, as far as the handout and the commands use that."""
+
     def __init__(self, node, config=None):
         self.now = 1000.0
-        self.node = node
+        self.node, self.state, self.cards = node, State(), None
+        self.settings = Settings(paths=node.paths, **dict.fromkeys(_DIRECTORIES, node.root))
+        self.state.enter_boot("boot")
         self.scanner = Scanner(node.paths, self.clock)
-        claims = Claims(node.root, set(), self.clock)
-        self.engine = Engine(State(), "boot", PRODUCTS, claims, config or Config(), None, self.clock)
+        self.book = HolderBook(self.state, self.settings, self.clock)
+        self.tracker = Tracker(self.state, self.book, PRODUCTS, config or Config(), None, self.clock)
+        self.handout = Handout(node.paths, self.book, self, self.state.boot.idle_counts)
+        self.tell = self.tracker.advance
 
     def clock(self):
         return self.now
 
+    def reread(self, device=None):
+        pass
+
+    def refresh(self, *observations):
+        self.tracker.advance(*observations)
+        self.cards = self.tracker.assess()
+        self.tracker.published(self.cards)
+        return self.cards
+
     def look(self):
         with patient_reads():
-            self.engine.see(asyncio.run(self.scanner.scan()))
-        self.engine.claims.refresh()
-        return self.engine.evaluate()
+            snapshot = asyncio.run(self.scanner.scan())
+        self.book.refresh()
+        return self.refresh(Scanned(snapshot, self.scanner.read_at))
+
+    def status(self):
+        return describe(self.cards, self.state, None, {}, [])
+
+
+class MixedWorld(World):
+    def __init__(self, root):
+        super().__init__(FakeNode.create(root))
+        presets.mixed(self.node)
+        self.look()
+
+    def after(self, seconds, device=GPU_A):
+        self.now += seconds
+        verdict = self.look().verdicts.get(device)
+        return verdict and [found.reason for found in verdict.findings]
+
+    def fail_and_recover(self):
+        faults.fall_off_bus(self.node, GPU_A)
+        self.after(0)
+        assert "off-bus" in self.after(3)
+        faults.return_to_bus(self.node, GPU_A)
+        return self.after(1)

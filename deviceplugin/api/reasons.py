@@ -1,7 +1,7 @@
 """Every reason the daemon can give. The log, metrics, events, `doctor` and the docs all use this table."""
 
 from enum import Enum, StrEnum, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Severity(StrEnum):
@@ -241,7 +241,7 @@ NO_VGPU_MANAGER = _add(
     "Start nvidia-vgpu-mgr, and read its log to see why it stopped.")
 DRA_UNUSABLE = _add(
     "dra-unusable", Nature.PRECAUTION, _BAD, "daemon",
-    "Its card is served over DRA, and the runtime lacks CDI or the plugin may not use the API server",
+    "Its card is served over DRA, and no claim could be prepared, as when the runtime lacks CDI",
     "the cause going",
     "Mend the cause, which deviceplugin doctor names, or take the card out of `dra` in the configuration.")
 NVSWITCH_DOWN = _add(
@@ -263,6 +263,9 @@ CORDONED = _add(
 PROVISIONING = _add(
     "provisioning", Nature.PRECAUTION, _BAD, "daemon", "Its card is being set up for something else",
     "the end of that work", "Nothing, unless it waits for a VM that you can stop.")
+UNDER_REPAIR = _add(
+    "under-repair", Nature.PRECAUTION, _BAD, "daemon", "Repair is writing to its card, or to one of its IOMMU group",
+    "the end of that write", "Nothing, unless the write is stuck in the kernel.")
 CHANGING_SIDES = _add(
     "changing-sides", Nature.PRECAUTION, _BAD, "daemon", "Its card is moving to DRA, or back",
     "the card becoming free", "Nothing, unless it waits for a VM that you can stop.")
@@ -295,7 +298,7 @@ LABELS_UNKNOWN = _notice(
 EXCLUDED = _notice("excluded", "The configuration excludes it", "Remove the exclusion to offer it.")
 
 _CALLS_FOR = {
-    Action.NONE: (GROUP_IN_USE, CORDONED, PROVISIONING, CHANGING_SIDES, EXCLUDED, CARD_REPLACED),
+    Action.NONE: (GROUP_IN_USE, CORDONED, PROVISIONING, UNDER_REPAIR, CHANGING_SIDES, EXCLUDED, CARD_REPLACED),
     Action.BIND: (UNBOUND, GROUP_NOT_VIABLE, NO_DRIVER, HOST_DRIVER),
     Action.LOAD_MODULE: (NO_DEVICE_NODE, NO_IOMMU_BACKEND, NO_VFIO),
     Action.RESCAN: (GONE, CARD_MISSING),
@@ -326,4 +329,12 @@ def remedy_of(code: str, action: Action) -> str:
 def configurable(code: str) -> bool:
     """Xids have severities of their own, by number."""
     fixed = REASONS[code].nature in (Nature.STRUCTURAL, Nature.NOTICE)
-    return not fixed and code not in (CORDONED, PROVISIONING, CHANGING_SIDES, XID_FATAL, XID_WARNING, NVLINK_FATAL)
+    return not fixed and REASONS[code].action is not Action.NONE and code not in (XID_FATAL, XID_WARNING, NVLINK_FATAL)
+
+
+def gravity(code: str, severity: Severity, action: str, planned: bool) -> Literal["problem", "warning"] | None:
+    """Whether someone should hear of a finding. Alerts, events, the condition, doctor and the fleet all go by this."""
+    if planned or action == Action.NONE:
+        return None
+    is_problem = severity is Severity.UNHEALTHY or code in (CARD_IDLE, NOT_AS_DECLARED, LABELS_UNKNOWN)
+    return "problem" if is_problem else "warning"

@@ -1,4 +1,4 @@
-"""The JSON output of doctor, plan and the fleet view."""
+"""The JSON output of doctor, plan, history and the fleet view."""
 
 from enum import StrEnum
 from typing import Literal
@@ -101,3 +101,13 @@ class HolderRow(_Row, frozen=True):
     device: str
     gpu: str
     healthy: bool
+
+
+class Happening(Struct, frozen=True):
+    """One entry of `deviceplugin history --output json`."""
+
+    time: str
+    card: str
+    event: str
+    detail: str
+    devices: tuple[str, ...]

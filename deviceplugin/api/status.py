@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Action, Severity
 
 CONDITION_TYPE = "GPUDevicesHealthy"
@@ -128,6 +129,10 @@ class FindingStatus(_Part, frozen=True):
     remedy: str
     action: str = Action.INVESTIGATE.value  # text, so that a later release can add one
     planned: bool = False
+
+    @property
+    def gravity(self) -> str | None:
+        return reasons.gravity(self.reason, self.severity, self.action, self.planned)
 
 
 class HolderStatus(_Part, frozen=True):

@@ -1,1 +1,1 @@
-"""A node's GPUs and NVSwitches as values. Nothing here knows a resource name or a protocol, and nothing does I/O."""
+"""A node's GPUs and NVSwitches as values, and the tracker that makes them from observations. Nothing here does I/O."""

@@ -1,47 +1,99 @@
-"""From all that is known of one card to its record. A pure function: the same case gives the same card."""
+"""From all that is known of one card to its value. It is pure, and is told the time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from deviceplugin.api.reasons import Severity
 from deviceplugin.api.saved import Fault, KnownCard
-from deviceplugin.api.status import CardUse, Progress
-from deviceplugin.cards.record import Card, Holders
+from deviceplugin.api.status import CardUse, Kind, Progress
+from deviceplugin.cards.card import Card, Cards, Verdict
+from deviceplugin.cards.devices import Discovered
+from deviceplugin.cards.naming import WantedNames, is_over_dra, set_apart
+from deviceplugin.cards.notices import explain
+from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, occupancy
 from deviceplugin.health.assessor import Findings, cordon_faults
 from deviceplugin.health.finding import Finding
+from deviceplugin.holders.assignments import ListedAs
+from deviceplugin.holders.holder import Holder, Holders
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
 
+# The kernel takes a moment to finish a new device, and the kubelet to drop a renamed one.
+_SETTLE = 0.2
 
-class Case(NamedTuple):
-    """All that a card's record depends on."""
 
-    seen: Snapshot
-    devices: Mapping[str, Device]
-    idle_counts: occupancy.IdleCounts
-    config: Config
-    remembered: list[Fault]
+class Moment(NamedTuple):
+    monotonic: float
+    wall: float
+
+
+class Standing(NamedTuple):
+    """A card's past, and the work on it."""
+
+    known: KnownCard | None
+    concerns: tuple[Finding, ...]
+    cordons: Mapping[str, str]
+    excluded: bool
+    progress: Progress | None
+    withheld: tuple[Fault, ...]
+    in_write: bool
+
+
+class CardInputs(NamedTuple):
+    """All that a card depends on, but for the time and the verdicts that were last published."""
+
+    found: Discovered
+    lost: Mapping[str, Device]
     holders: Holders
-    busy_groups: Mapping[str, str]  # a GPU of each that is held, perhaps on another card
+    config: Config
+    pools: Pools
+    over_dra: bool
+    names: WantedNames
+    winners: Mapping[str, bool]
+    idle_counts: occupancy.IdleCounts
+    remembered: Sequence[Fault]
     just_released: frozenset[str]  # by their pods, whose VMs may not have closed them yet
-    known: KnownCard | None = None
-    concerns: tuple[Finding, ...] = ()
-    cordons: Mapping[str, str] = {}
-    excluded: bool = False
-    progress: Progress | None = None
-    withheld: tuple[Fault, ...] = ()
+    standing: Standing
 
 
-def assess(address: str, case: Case) -> Card:
-    findings = Findings(case.seen, [*case.remembered, *cordon_faults(case.cordons), *case.withheld], case.config)
-    found = {key: findings.of_gpu(key) for key, function in case.seen.functions.items() if function.is_card}
-    for device in case.devices.values():
-        found[device.id] = findings.of_present(device) + findings.configured(_in_use(device, case))
-    by_subject = {subject: tuple(listed) for subject, listed in found.items() if listed}
-    facts = case.holders, case.known, case.concerns, case.cordons, case.excluded, case.progress, bool(case.withheld)
-    return Card(address, _use(address, case), case.seen, case.devices, by_subject, *facts)
+class Past(NamedTuple):
+    """`published` is None before the first list, which holds nothing back and goes by `saved_since`."""
+
+    published: Cards | None
+    saved_since: Mapping[str, tuple[bool, float]]
+
+
+def assess(address: str, inputs: CardInputs, past: Past, now: Moment) -> Card:
+    seen, devices, standing = inputs.found.seen, inputs.found.devices, inputs.standing
+    findings = Findings(seen, [*inputs.remembered, *cordon_faults(standing.cordons), *standing.withheld], inputs.config)
+    found = {key: findings.of_gpu(key) for key, function in seen.functions.items() if function.is_card}
+    for device in devices.values():
+        found[device.id] = findings.of_present(device) + findings.configured(_in_use(device, inputs))
+    card = Card(
+        address,
+        _use(address, inputs),
+        inputs.found,
+        {subject: tuple(listed) for subject, listed in found.items() if listed},
+        inputs.holders,
+        standing.known,
+        standing.concerns,
+        standing.cordons,
+        standing.excluded,
+        standing.progress,
+        tuple(fault.reason for fault in standing.withheld),
+        standing.in_write,
+        inputs.over_dra,
+    )
+    verdicts, settling = _verdicts(card, inputs, past, now)
+    notices = (*explain(card, verdicts.keys() | settling.keys(), inputs.pools), *card.concerns)
+    is_meant = card.is_as_declared or (_was_moved_to_host(card) and not card.progress)
+    planned = card.is_planned_work or (is_meant and all(found.severity is not Severity.UNHEALTHY for found in notices))
+    return replace(card, verdicts=verdicts, notices=notices, planned=planned, settling=settling)
 
 
 def open_by(device: Device, seen: Snapshot, idle_counts: occupancy.IdleCounts) -> str | None:
@@ -50,30 +102,118 @@ def open_by(device: Device, seen: Snapshot, idle_counts: occupancy.IdleCounts) -
     return occupancy.evidence_of_use(seen.functions.get(device.id), seen.uses, opener, idle_counts)
 
 
-def _in_use(device: Device, case: Case) -> Iterator[Finding]:
+def _in_use(device: Device, inputs: CardInputs) -> list[Finding]:
     """An IOMMU group can serve only one VM."""
-    holders, function = case.holders, case.seen.functions.get(device.id)
-    held_gpu = case.busy_groups.get(device.group or "")
+    holders, function = inputs.holders, inputs.found.seen.functions.get(device.id)
     if device.id in holders.by_device:
-        return
-    if held_gpu and (held_gpu in holders.whole_groups or not device.is_companion):
-        yield checks.group_in_use(device, held_gpu)
-    elif evidence := open_by(device, case.seen, case.idle_counts):
-        group = (device.id, *(function.mates if function else ()))
-        holder = next((one for one in group if holders.may_hold(one) or one in case.just_released), None)
-        if holder is None:
-            yield occupancy.open_elsewhere(device.id, device.group, evidence)
-        elif holder != device.id:
-            yield checks.group_in_use(device, holder)
+        return []
+    mates = function.mates if function else ()
+    for mate in mates:
+        if (holder := holders.by_device.get(mate)) and holder.keeps_from_others(device):
+            return [checks.group_in_use(device, mate)]
+    if evidence := open_by(device, inputs.found.seen, inputs.idle_counts):
+        held = next((key for key in (device.id, *mates) if holders.may_hold(key) or key in inputs.just_released), None)
+        if held is None:
+            return [occupancy.open_elsewhere(device.id, device.group, evidence)]
+        if held != device.id:
+            return [checks.group_in_use(device, held)]
+    return []
 
 
-def _use(address: str, case: Case) -> CardUse:
-    functions = case.seen.functions
+def _use(address: str, inputs: CardInputs) -> CardUse:
+    functions, standing = inputs.found.seen.functions, inputs.standing
     driver = functions[address].driver if address in functions else None
-    if case.known and case.known.missing_since is not None:
+    if standing.known and standing.known.missing_since is not None:
         return CardUse.MISSING
-    if any(one.mdev_capable or one.vgpu_type is not None for one in functions.values()):
+    if any(function.mdev_capable or function.vgpu_type is not None for function in functions.values()):
         return CardUse.VGPU
     if is_vfio_driver(driver):
         return CardUse.PASSTHROUGH
     return CardUse.HOST if driver else CardUse.NONE
+
+
+def _verdicts(card: Card, inputs: CardInputs, past: Past, now: Moment) -> tuple[dict[str, Verdict], dict[str, float]]:
+    verdicts, settling, published = {}, {}, past.published
+    earlier = published.by_address.get(card.address) if published else None
+    was_settling = earlier.settling if earlier else {}
+    for key, name in inputs.names.by_device.items():
+        was = published.verdicts.get(key) if published else None
+        healthy_since = (was.healthy, was.since) if was else None if published else past.saved_since.get(key)
+        verdict = _verdict(card, inputs, card.devices.get(key) or inputs.lost[key], name, was, healthy_since, now)
+        is_renamed = was is not None and was.reported_as != verdict.reported_as
+        is_unfinished = was is None and (not verdict.healthy or key in was_settling)
+        until = was_settling.get(key, now.monotonic + _SETTLE)
+        if published and (is_renamed or is_unfinished) and not verdict.holder and now.monotonic < until:
+            settling[key] = until
+        else:
+            verdicts[key] = was if was and verdict == was else verdict
+    return verdicts, settling
+
+
+def _verdict(
+    card: Card,
+    inputs: CardInputs,
+    device: Device,
+    name: ListedAs,
+    was: Verdict | None,
+    healthy_since: tuple[bool, float] | None,
+    now: Moment,
+) -> Verdict:
+    holder, (resource, listed_id) = card.holders.by_device.get(device.id), name
+    found = card.findings.get(device.id, ()) if device.id in card.devices else (checks.of_lost(device, card.seen),)
+    obstacles = found and tuple(finding for finding in found if finding.withdraws(held=False))
+    # A free device that was withdrawn has not been given out since, whatever can or cannot be read now.
+    known_free = holder is None and was is not None and not (was.healthy or was.holder)
+    if obstacles and card.holders.may_hold(device.id) and not known_free:
+        # The kubelet would count a withdrawn device twice, and refuse its pod at the next restart.
+        found = tuple(map(_deferred, found))
+    found = found and tuple(sorted(found, key=lambda finding: finding.severity is not Severity.UNHEALTHY))
+    healthy, is_mdev = not found or found[0].severity is not Severity.UNHEALTHY, device.kind is Kind.MDEV
+    if not (holder or card.over_dra) and inputs.winners.get(resource, is_mdev) != is_mdev:
+        resource = set_apart(resource, device)
+    return Verdict(
+        device,
+        resource,
+        listed_id,
+        healthy,
+        found,
+        healthy_since[1] if healthy_since and healthy_since[0] == healthy else now.wall,
+        holder,
+        kept_name=holder is not None and not _is_todays(device, name, inputs.pools),
+        obstacles=obstacles,
+        planned=not healthy and _is_planned(card, device, holder, inputs.pools),
+        over_dra=is_over_dra(holder, card.over_dra),
+    )
+
+
+def _deferred(found: Finding) -> Finding:
+    if found.withdraws(held=False) and not found.withdraws(held=True):
+        return replace(found, severity=Severity.WARNING, message=f"{found.message} (withdrawn once it is free)")
+    return found
+
+
+def _is_todays(device: Device, name: ListedAs, pools: Pools) -> bool:
+    today = pools.resource_of(device)
+    return today is not None and name[1] == device.id and name[0] in (today, set_apart(today, device))
+
+
+def _is_planned(card: Card, device: Device, holder: Holder | None, pools: Pools) -> bool:
+    """A fault under a running VM never is."""
+    if holder and holder.is_certain:
+        return False
+    if card.is_planned_work or card.cordons.keys() & {device.id, device.gpu, device.parent} or pools.cordon_of(device):
+        return True
+    return device.id not in card.devices and _has_moved_on(card, device)
+
+
+def _has_moved_on(card: Card, lost: Device) -> bool:
+    """Whether it now works at something other than what this lost device was part of."""
+    if card.is_as_declared or card.use is CardUse.HOST:
+        return card.is_as_declared or _was_moved_to_host(card)
+    uses = {(device.kind, device.vgpu_type) for device in card.devices.values() if not device.is_companion}
+    return (lost.kind, lost.vgpu_type) not in uses and any(not device.is_companion for device in card.working())
+
+
+def _was_moved_to_host(card: Card) -> bool:
+    """From passthrough to NVIDIA's driver, as for containers."""
+    return card.use is CardUse.HOST and card.is_on_nvidia and card.known is not None and card.known.served == card.use

@@ -1,16 +1,18 @@
-"""The three kinds of device. They differ here, and hardly anywhere else."""
+"""From one card's snapshot and the configuration to its devices. The three kinds differ here, and hardly elsewhere."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from deviceplugin.addresses import first_function
+from deviceplugin.api.saved import TypeFacts
 from deviceplugin.api.status import Kind
-from deviceplugin.cards.vgpu_types import TypeNames
+from deviceplugin.cards.vgpu_types import Catalogue
 from deviceplugin.config import names
-from deviceplugin.config.schema import Config
+from deviceplugin.config.pools import Pools
 from deviceplugin.host.device import COMPANION_CLASSES, Device
-from deviceplugin.host.snapshot import Function, Mdev, Snapshot
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Mdev, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
 
 
@@ -58,7 +60,7 @@ def _as_mdev(mdev: Mdev, type_name: str, parent: Function, gpu: Function) -> Dev
     )
 
 
-def possible_vgpus(gpu: Function, seen: Snapshot, sriov_types: Mapping[int, str]) -> list[Device]:
+def _possible_vgpus(gpu: Function, seen: Snapshot, sriov_types: Mapping[int, str]) -> list[Device]:
     """One of each type, with the GPU's address for an ID."""
     if types := seen.mdev_types.get(gpu.address):
         return [_as_mdev(Mdev(gpu.address, 0, gpu.address, key), name, gpu, gpu) for key, name in sorted(types.items())]
@@ -67,35 +69,61 @@ def possible_vgpus(gpu: Function, seen: Snapshot, sriov_types: Mapping[int, str]
     return [_as_sriov(replace(gpu, vgpu_type=key), name) for key, name in sorted(sriov_types.items())]
 
 
-class Discovery:
-    """Finds the devices in successive snapshots. Its only memory is the names of live vGPUs."""
+class Discovered(NamedTuple):
+    """The defaults are those of a card that is not there."""
 
-    def __init__(self, products: Mapping[str, str], type_names: TypeNames) -> None:
-        self.products = products
-        self.type_names = type_names
-        self._devices: dict[str, Device] = {}
+    seen: Snapshot = Snapshot()
+    devices: Mapping[str, Device] = {}
+    card: Function | None = None  # the GPU or NVSwitch itself
+    gpus: Sequence[Function] = ()
+    for_nvml: Sequence[str] = ()
+    vgpu_types: Sequence[Device] = ()  # what it could host, as far as it has said, each as a device yet to be made
+    type_facts: Mapping[str, TypeFacts] = {}  # by name, of the types that a card of its model was surveyed for
+    cordons: Mapping[str, str] = {}  # by the configuration
+    in_doubt: bool = False
+    unread: bool = False  # something is at its address, and cannot be told
 
-    def devices(self, snapshot: Snapshot, config: Config) -> Mapping[str, Device]:
-        """Returns the previous object if nothing changed."""
-        self.type_names.learn_from(snapshot)
-        found, functions = {}, snapshot.functions
-        for address, function in functions.items():
-            if function.pci_id and is_vfio_driver(function.driver):
-                found[address] = as_passthrough(function, self.products)
-            elif function.vgpu_type:
-                gpu = functions.get(function.physfn or "")
-                name = self.type_names.name(gpu, function.vgpu_type, config) if gpu else None
-                found[address] = _as_sriov(function, self._name_in_use(function) or name)
-        for uuid, mdev in snapshot.mdevs.items():
-            if mdev.type_name and (parent := functions.get(mdev.parent)):
-                found[uuid] = _as_mdev(mdev, mdev.type_name, parent, functions.get(parent.physfn or "", parent))
-        if found != self._devices:
-            self._devices = found
-        return self._devices
+    def all_types(self) -> dict[str, TypeFacts]:
+        """By name. It is empty if no card of its model has been on NVIDIA's driver."""
+        facts = dict(self.type_facts)
+        for vgpu in (*self.vgpu_types, *self.devices.values()):
+            if vgpu.vgpu_type and vgpu.vgpu_type_id:
+                facts[vgpu.vgpu_type] = replace(facts.get(vgpu.vgpu_type, TypeFacts("")), id=vgpu.vgpu_type_id)
+        return facts
 
-    def _name_in_use(self, vf: Function) -> str | None:
-        """A live vGPU is never renamed, whatever is learned later."""
-        known = self._devices.get(vf.address)
-        return (
-            known.vgpu_type if known and (known.pci_id, known.vgpu_type_id) == (vf.pci_id, str(vf.vgpu_type)) else None
-        )
+
+def discover(address: str, seen: Snapshot, earlier: Discovered, catalogue: Catalogue, pools: Pools) -> Discovered:
+    first, gpus, devices = seen.functions.get(address), seen.gpus, _devices(seen, earlier.devices, catalogue)
+    card = first if first and first.is_card else None
+    whole = card and pools.cordon_of(as_passthrough(card, {}))
+    return Discovered(
+        seen,
+        earlier.devices if devices == earlier.devices else devices,
+        card,
+        gpus,
+        [gpu.address for gpu in gpus if gpu.driver == NVIDIA_DRIVER and not pools.excludes(as_passthrough(gpu, {}))],
+        [vgpu for gpu in gpus for vgpu in _possible_vgpus(gpu, seen, catalogue.names(gpu))],
+        catalogue.facts(card) if card else {},
+        {address: whole}
+        if whole
+        else {key: why for key, device in devices.items() if (why := pools.cordon_of(device))},
+        seen.in_doubt,
+        address in seen.unidentified or (first is not None and not first.pci_id),
+    )
+
+
+def _devices(seen: Snapshot, earlier: Mapping[str, Device], catalogue: Catalogue) -> dict[str, Device]:
+    found, functions = {}, seen.functions
+    for address, function in functions.items():
+        if function.pci_id and is_vfio_driver(function.driver):
+            found[address] = as_passthrough(function, catalogue.products)
+        elif function.vgpu_type:
+            gpu, was = functions.get(function.physfn or ""), earlier.get(address)
+            # A live vGPU is never renamed, whatever is learned later.
+            is_live = was and (was.pci_id, was.vgpu_type_id) == (function.pci_id, str(function.vgpu_type))
+            name = (was and is_live and was.vgpu_type) or (gpu and catalogue.names(gpu).get(function.vgpu_type))
+            found[address] = _as_sriov(function, name or None)
+    for uuid, mdev in seen.mdevs.items():
+        if mdev.type_name and (parent := functions.get(mdev.parent)):
+            found[uuid] = _as_mdev(mdev, mdev.type_name, parent, functions.get(parent.physfn or "", parent))
+    return found

@@ -1,14 +1,27 @@
 """A bounded record of what has happened to each card. It outlives `clear`, restarts and reboots."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from deviceplugin.api.saved import HistoryEntry, State
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import REASONS, Action, Nature
+from deviceplugin.api.saved import HistoryEntry, NameOwner, State
+from deviceplugin.cards.card import Card, Cards
+from deviceplugin.health.finding import Finding
 
 HELD, RELEASED = "held", "released"
 _MAX_ENTRIES = 1000  # of holders, and as many again of the rest, so that busy vGPUs cannot push a fault out
+_ABOUT_THE_CARD = (reasons.CARD_MISSING, reasons.CARD_IDLE, reasons.CARD_REPLACED)
+_OF_OUR_OWN_MAKING = (
+    reasons.GONE,
+    reasons.UNBOUND,
+    reasons.GROUP_NOT_VIABLE,
+    reasons.NO_DEVICE_NODE,
+    reasons.CARD_IDLE,
+)
 _MAX_DETAIL, _MAX_DEVICES = 600, 32
 
 
@@ -67,3 +80,54 @@ def entries_of(history: Iterable[HistoryEntry], device_id: str, card: str) -> li
         for one in history
         if device_id in (one.card, *one.devices) or (one.card == card and not one.devices and one.event != RELEASED)
     ]
+
+
+def record_changes(state: State, history: History, earlier: Cards | None, cards: Cards) -> None:
+    """Saves what must outlive a restart: the history's faults and holders, each device's time, and who has a name."""
+    before, since = earlier.by_address if earlier else {}, state.boot.since
+    if earlier is None:
+        since.clear()
+    addresses = {*before, *cards.by_address, *(() if earlier else state.standing)}
+    for address in sorted(
+        key for key in addresses if earlier is None or before.get(key) is not cards.by_address.get(key)
+    ):
+        was, card = before.get(address), cards.by_address.get(address)
+        for key in was.verdicts.keys() - cards.verdicts.keys() if was else ():
+            since.pop(key, None)
+        history.note_standing(address, _standing(history, card) if card else {})
+        if card:
+            since |= {key: (verdict.healthy, verdict.since) for key, verdict in card.verdicts.items()}
+            _note_names(state, card)
+    models = {card.pci_id for card in state.cards.values()}
+    state.name_owners = {name: owner for name, owner in state.name_owners.items() if owner.pci_id in models}
+    state.last_listed = {address: counts for address, counts in state.last_listed.items() if address in state.cards}
+
+
+def _note_names(state: State, card: Card) -> None:
+    todays = (verdict for verdict in card.verdicts.values() if verdict.device.pci_id and not verdict.kept_name)
+    for name, device in {verdict.reported_as: verdict.device for verdict in todays}.items():
+        state.name_owners[name] = NameOwner(*astuple(device))
+    if card.verdicts and card.known and card.known.missing_since is None:
+        state.last_listed[card.address] = dict(Counter(verdict.reported_as for verdict in card.verdicts.values()))
+
+
+def _standing(history: History, card: Card) -> dict[str, tuple[str, list[str]]]:
+    standing: dict[str, tuple[str, list[str]]] = {}
+    found = [(notice, notice.subject) for notice in card.notices]
+    found += [(finding, key) for key, verdict in card.verdicts.items() for finding in verdict.findings]
+    at_work = card.progress is not None and bool(card.progress.withholds)  # its devices come and go at our own hands
+    for finding, key in found:
+        if _is_fault(finding) and not (at_work and finding.reason in _OF_OUR_OWN_MAKING):
+            standing.setdefault(f"fault {finding.reason}", (f"{finding.reason}: {finding.message}", []))[1].append(key)
+    for key, holder in card.holders.by_device.items():
+        if key in card.verdicts and (holder.pod_uid or holder.pod):
+            standing.setdefault(held := f"{HELD} {holder.pod_uid or holder.pod}", (holder.name, []))[1].append(key)
+            if holder.pod:
+                history.name_holder(card.address, held, holder.name)
+    return standing
+
+
+def _is_fault(found: Finding) -> bool:
+    """A busy group is none, and neither is a card that has not been set up."""
+    is_notice = REASONS[found.reason].nature is Nature.NOTICE
+    return found.reason in _ABOUT_THE_CARD or not (is_notice or found.action is Action.NONE)

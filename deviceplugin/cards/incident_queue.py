@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Set
 
 from deviceplugin.api.reasons import Severity
-from deviceplugin.cards.node import Node
 from deviceplugin.cards.observations import Reported
+from deviceplugin.cards.tracker import Tracker
 from deviceplugin.health import xids
 from deviceplugin.health.incidents import Incident, What, recognise
 from deviceplugin.host.nvml.messages import XidEvent
@@ -21,12 +21,12 @@ _RECOVERY_STAGES = {
 class IncidentQueue:
     """Owns the saved place in the kernel log. `on_incident` asks for a read of what `take_subjects` gives."""
 
-    def __init__(self, node: Node, on_incident: Callable[[], None]) -> None:
-        self._node = node
+    def __init__(self, tracker: Tracker, on_incident: Callable[[], None]) -> None:
+        self._tracker = tracker
         self._on_incident = on_incident
         self._waiting: list[tuple[Reported, tuple[int, int]]] = []  # each with the place in the log just before it
         self._unread: set[str] = set()
-        self._cursor = self._node.state.boot.log_cursor, self._node.state.boot.log_time
+        self._cursor = self._tracker.state.boot.log_cursor, self._tracker.state.boot.log_time
         self._log_opened = False
 
     def take_subjects(self) -> set[str]:
@@ -34,7 +34,7 @@ class IncidentQueue:
         return subjects
 
     def from_log(self, records: list[Record], backlog: bool) -> None:
-        history = backlog and not self._node.state.follows_kernel_log
+        history = backlog and not self._tracker.state.follows_kernel_log
         self._log_opened |= backlog
         if backlog and records:
             history |= self._rewind_if_lost(records)
@@ -71,12 +71,12 @@ class IncidentQueue:
         """A tenant can raise application errors at will, so those wait for the periodic check."""
         if incident.what is not What.XID or incident.says_fatal or incident.xid == xids.RECOVERY_ACTION_CHANGED:
             return True
-        return xids.severity_of(incident.xid, self._node.config.severity.xids) is not Severity.IGNORE
+        return xids.severity_of(incident.xid, self._tracker.config.severity.xids) is not Severity.IGNORE
 
     def take_ready(
         self, log_readable: bool, cards_of: Callable[[str], Set[str]], read_at: Mapping[str, float]
     ) -> list[Reported]:
-        """For the node to take at once: the saved place in the log is moved past them."""
+        """For the tracker to take at once: the saved place in the log is moved past them."""
         ready, waiting, behind = [], [], set[str]()
         concerned = {subject: cards_of(subject) for subject in {one.incident.subject for one, _ in self._waiting}}
         for reported, place in self._waiting:
@@ -87,7 +87,7 @@ class IncidentQueue:
                 behind |= cards
             else:
                 ready.append(reported)
-        self._waiting, state = waiting, self._node.state
+        self._waiting, state = waiting, self._tracker.state
         state.boot.log_cursor, state.boot.log_time = waiting[0][1] if waiting else self._cursor
         if not any(reported.history for reported, _ in waiting):
             state.follows_kernel_log = self._log_opened and log_readable

@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from msgspec.structs import replace
 
 from deviceplugin.api import reasons
-from deviceplugin.api.saved import Fault, KnownCard, State
+from deviceplugin.api.saved import Fault, KnownCard, Offered, State
 from deviceplugin.api.status import CardUse, Identity
 from deviceplugin.cards import cordons
+from deviceplugin.cards.devices import Discovered
 from deviceplugin.cards.history import History
 from deviceplugin.cards.matching import match_cards
 from deviceplugin.config.pools import Pools
 from deviceplugin.health.finding import Finding, finding
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, NVSWITCH_CLASS, Function
+from deviceplugin.host.sysfs import is_vfio_driver
 
 # By an NVSwitch's ID, how those of its board's GPUs begin. sysfs does not say which GPUs a switch connects.
 _GPUS_OF_SWITCH = {"1ac2": "1d", "1af1": "20", "22a3": "23"}
@@ -70,12 +72,12 @@ class KnownCards:
         else:
             self._state.cordons.pop(key, None)
 
-    def concerns(self, key: str, serves: bool, warning_lasts: float) -> Iterator[Finding]:
+    def concerns(self, key: str, serves: bool, news_since: float) -> Iterator[Finding]:
         card = self._state.cards[key]
         if card.missing_since is not None:
             yield finding(reasons.CARD_MISSING, key, f"{_which(card)} is missing")
             return
-        if card.replaces is not None and time.time() < card.replaced_at + warning_lasts:
+        if card.replaces is not None and card.replaced_at > news_since:
             yield finding(reasons.CARD_REPLACED, key, f"{_which(card)} has replaced another card ({card.replaces})")
         if not serves and card.served in (CardUse.PASSTHROUGH, CardUse.VGPU):
             did = "served vGPUs" if card.served == CardUse.VGPU else "was passed through"
@@ -113,3 +115,16 @@ class KnownCards:
 
 def _which(card: KnownCard) -> str:
     return f"{card.address} ({card.shown_identity.summary})"
+
+
+def remember_offered(offered: dict[str, Offered], found: Discovered, pools: Pools) -> None:
+    """Each passthrough function as it was last offered, until another driver or model has its place."""
+    for address, function in found.seen.functions.items():
+        if function.physfn or not function.pci_id:
+            continue
+        if function.driver and address in found.devices and not pools.excludes(found.devices[address]):
+            offered[address] = Offered(function.pci_id, function.driver, function.inode, function.port)
+        elif (was := offered.get(address)) and (
+            function.pci_id != was.pci_id or (function.driver and not is_vfio_driver(function.driver))
+        ):
+            del offered[address]

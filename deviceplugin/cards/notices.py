@@ -1,8 +1,9 @@
 """Why the node, or anything of NVIDIA's that is seen on it, is not offered."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 
 from deviceplugin.api import reasons
+from deviceplugin.cards.card import Card
 from deviceplugin.cards.devices import as_passthrough
 from deviceplugin.config.pools import Pools
 from deviceplugin.health.finding import Finding, finding
@@ -35,13 +36,8 @@ def about_idle_gpu(gpu: Function, snapshot: Snapshot) -> Finding:
     return finding(reasons.HOST_DRIVER, address, message)
 
 
-def explain(
-    snapshot: Snapshot,
-    present: Mapping[str, Device],
-    listed: Set[str],
-    pools: Pools,
-    findings_of: Callable[[str], Iterable[Finding]],
-) -> Iterator[Finding]:
+def explain(card: Card, listed: Set[str], pools: Pools) -> Iterator[Finding]:
+    snapshot, present = card.seen, card.devices
     for device_id in sorted(present.keys() - listed):
         device = present[device_id]
         if pools.excludes(device) or pools.awaits_labels(device):
@@ -63,10 +59,13 @@ def explain(
         if pools.excludes(whole := as_passthrough(gpu, {})):
             yield _left_out(whole, pools)
         else:
-            found = list(findings_of(address))
+            found = card.findings.get(address, ())
             if gpu.driver or not any(one.is_hardware_failure for one in found):  # no driver could take it
                 yield about_idle_gpu(gpu, snapshot)
             yield from found
+    switch = card.found.card
+    if switch and not (switch.is_gpu or card.excluded or card.address in listed):
+        yield from card.findings.get(card.address, ())  # an NVSwitch need not be offered, but its faults count
 
 
 def _left_out(device: Device, pools: Pools) -> Finding:

@@ -1,11 +1,11 @@
-"""Everything that can change what the daemon remembers of its cards. Times are on the monotonic clock."""
+"""Everything that can change what is remembered of the cards, and how subscribers send theirs back."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
-from deviceplugin.api.saved import Cordon
+from deviceplugin.api.saved import Cordon, TypeFacts
 from deviceplugin.api.status import Progress
-from deviceplugin.cards.record import Holders
+from deviceplugin.cards.card import Cards
 from deviceplugin.config.schema import Config
 from deviceplugin.health.incidents import Incident
 from deviceplugin.host.nvml.messages import Reading
@@ -33,13 +33,6 @@ class Polled(NamedTuple):
     reading: Reading
 
 
-class Held(NamedTuple):
-    """Who holds what."""
-
-    holders: Holders
-    at: float
-
-
 class Configured(NamedTuple):
     """The configuration in force from now on."""
 
@@ -50,24 +43,6 @@ class Labelled(NamedTuple):
     """The Node's labels, as the API server has them."""
 
     labels: Mapping[str, str]
-
-
-class Provisioned(NamedTuple):
-    """Where each card that has a rule stands."""
-
-    progress: Mapping[str, Progress]
-
-
-class Moving(NamedTuple):
-    """The cards that wait to change sides between DRA and the device plugin, each with where to."""
-
-    cards: Mapping[str, str]
-
-
-class Obstructed(NamedTuple):
-    """The cards that cannot be given out in the way that they are served, each with why."""
-
-    cards: Mapping[str, str]
 
 
 class Cordoned(NamedTuple):
@@ -89,17 +64,65 @@ class Forgotten(NamedTuple):
     card: str
 
 
-Observation = (
-    Scanned
-    | Reported
-    | Polled
-    | Held
-    | Configured
-    | Labelled
-    | Provisioned
-    | Moving
-    | Obstructed
-    | Cordoned
-    | Cleared
-    | Forgotten
+class TypesSurveyed(NamedTuple):
+    """What the writer found a card's vGPU types to be."""
+
+    card: str
+    types: Mapping[str, TypeFacts]
+
+
+class Changing(NamedTuple):
+    """Where each card that has a rule stands, and the cards that a write may be changing, each with its policy."""
+
+    progress: Mapping[str, Progress] = {}
+    writing: Mapping[str, str] = {}
+
+
+class Sides(NamedTuple):
+    """What DRA has to say of the cards."""
+
+    over_dra: frozenset[str] = frozenset()
+    moving: Mapping[str, str] = {}  # the cards that wait to change sides, each with where to
+    promised: Mapping[str, str] = {}  # the cards for which a claim may yet come, each with why
+    obstacle: str | None = None  # why no claim could be prepared
+
+
+class Noted(NamedTuple):
+    """A line for a card's history."""
+
+    card: str
+    event: str
+    detail: str
+    devices: Sequence[str] = ()
+
+
+Observation = (Scanned | Reported | Polled | Configured | Labelled | TypesSurveyed | Changing | Sides | Noted) | (
+    Cordoned | Cleared | Forgotten
 )
+
+
+class Feedback(Protocol):
+    """All that a subscriber to the cards may ask of the daemon."""
+
+    @property
+    def cards(self) -> Cards:
+        """As last published."""
+
+    def tell(self, *observations: Observation) -> None:
+        """They go into the next pass, which follows at once."""
+
+    def refresh(self) -> Cards:
+        """Runs that pass now."""
+
+    def look_again_in(self, seconds: float) -> None: ...
+
+    def reread(self, device: str | None = None) -> None:
+        """From the host. With no device, whatever may have come or gone."""
+
+    def was_read_since(self, card: str, moment: float) -> bool: ...
+
+    async def ask_kubelet(self) -> None:
+        """Who holds what, so that the next pass knows."""
+
+    async def save(self) -> str | None:
+        """Returns why the state could not be saved."""

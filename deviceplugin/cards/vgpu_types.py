@@ -1,39 +1,54 @@
-"""Names for SR-IOV vGPU types. A full card no longer lists them, so they are remembered by GPU model."""
+"""The one catalogue of what devices are called, and of vGPU types.
+
+A full card no longer lists its types, and a passthrough card lists none, so they are remembered by GPU model.
+"""
 
 from collections import ChainMap
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
+from deviceplugin.api.saved import State, TypeFacts
 from deviceplugin.config.schema import Config
 from deviceplugin.config.values import PciId
-from deviceplugin.host.snapshot import Function, Snapshot
+from deviceplugin.host.snapshot import Function
 
 
-class TypeNames:
-    """Owns the saved names. `revision` rises with each new one."""
+class Catalogue:
+    """`revision` rises with each new fact."""
 
-    def __init__(self, saved: dict[str, dict[int, str]]) -> None:
-        self._saved = saved
-        self._by_card: dict[str, tuple[str, dict[int, str]]] = {}
+    def __init__(self, state: State, products: Mapping[str, str], config: Config) -> None:
+        self.products = products  # from pci.ids
+        self.config = config
         self.revision = 0
+        self._state = state
+        self._by_card: dict[str, tuple[str, dict[int, str]]] = {}
 
-    def learn(self, gpu: Function, names: Mapping[int, str]) -> None:
+    def learn_names(self, gpu: Function, names: Mapping[int, str]) -> None:
+        """Of a VF's types, from sysfs or NVML."""
         model, known = self._by_card.get(gpu.address, ("", {}))
         known = known if model == gpu.model else {}
         if gpu.pci_id and not names.items() <= known.items():
             self._by_card[gpu.address] = gpu.model, {**known, **names}
-            self._saved.setdefault(gpu.model, {}).update(names)
+            self._state.vgpu_type_names.setdefault(gpu.model, {}).update(names)
             self.revision += 1
 
-    def learn_from(self, snapshot: Snapshot) -> None:
-        for address, names in snapshot.creatable_types.items():
-            if address in snapshot.functions:
-                self.learn(snapshot.functions[address], names)
+    def learn_facts(self, gpu: Function, known: Mapping[str, TypeFacts], surveyed: Mapping[str, TypeFacts]) -> None:
+        """A survey may give a type's ID in place of its name, which is then taken from `known`."""
+        facts, names = dict(self.facts(gpu)), {of_type.id: name for name, of_type in known.items()}
+        for key, new in surveyed.items():
+            old = facts.get(name := names.get(key, key), new)
+            profile = old.mig_profile if new.mig_profile is None else new.mig_profile
+            facts[name] = replace(new, most=new.most or old.most, mig_profile=profile)
+        if facts != self.facts(gpu):
+            self._state.boot.catalogs[gpu.model] = facts
+            self.revision += 1
 
-    def name(self, gpu: Function, type_id: int, config: Config) -> str | None:
-        return self.known(gpu, config).get(type_id)
-
-    def known(self, gpu: Function, config: Config) -> Mapping[int, str]:
+    def names(self, gpu: Function) -> Mapping[int, str]:
         """The card's own word first. Never another model's: IDs need not be unique between models."""
         model, own = self._by_card.get(gpu.address, ("", {}))
-        configured = config.vgpu_type_names.get(PciId(gpu.pci_id), {})
-        return ChainMap(own if model == gpu.model else {}, self._saved.get(gpu.model, {}), configured)
+        configured = self.config.vgpu_type_names.get(PciId(gpu.pci_id), {})
+        return ChainMap(own if model == gpu.model else {}, self._state.vgpu_type_names.get(gpu.model, {}), configured)
+
+    def facts(self, gpu: Function) -> Mapping[str, TypeFacts]:
+        return self._state.boot.catalogs.get(gpu.model, {})

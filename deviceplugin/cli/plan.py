@@ -11,7 +11,6 @@ from deviceplugin.cli.output import print_json, wrapped
 from deviceplugin.config import load, yaml_text
 from deviceplugin.config.schema import Config, ConfigError
 from deviceplugin.config.source import ConfigSource
-from deviceplugin.doctor.preview import preview
 from deviceplugin.state.store import peek
 from deviceplugin.text import printable
 
@@ -49,6 +48,8 @@ def plan(candidate: BinaryIO | None, output: str, **options: Any) -> None:
             config = settings.apply_to(read_candidate(candidate)[1])
         else:
             config = ConfigSource(settings, peek(settings.state_dir).last_good_config).config
+        from deviceplugin.doctor.preview import preview  # the fleet view uses this module, and needs none of that
+
         shown = preview(settings, config)
     if output == "json":
         print_json(shown)

@@ -1,6 +1,6 @@
 """YAML in which every scalar stays the text that was typed, so that the ID 0020 is not the number 16."""
 
-import codecs
+import re
 from collections.abc import Iterator
 from typing import NamedTuple, Union
 
@@ -12,6 +12,8 @@ _MAX_NODES = 100_000
 _MAX_CHARACTERS = 2 << 20
 _MAX_DEPTH = 40
 _NULLS = ("", "~", "null", "Null", "NULL")
+# It comes from a web page, and is invisible. Inside quotes it is meant.
+_NO_BREAK_SPACE = re.compile(r"""((?<!\w)(?:"[^"\n]*"|'[^'\n]*'))|\xa0""")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -37,17 +39,16 @@ class Node(NamedTuple):
 def decode(content: bytes) -> str:
     if len(content) > MAX_BYTES:
         raise YamlError("it is larger than 1 MiB")
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeError as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise YamlError(f"line {line}: it is not UTF-8; save the file as UTF-8") from error
-    return text.replace("\N{NO-BREAK SPACE}", " ")  # from a web page, and invisible
+        return str(yaml.reader.Reader(content).prefix(len(content))).strip("\ufeff\0")
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise YamlError(f"line {line}: it is not UTF-8 text ({error.reason}); save the file as UTF-8") from error
 
 
 def documents(text: str) -> list[Node]:
     """The documents that are not empty."""
+    text = _NO_BREAK_SPACE.sub(lambda match: match[1] or " ", text)
     try:
         builder = _Builder(yaml.parse(text, Loader=_LOADER))
         return [node for node in builder.documents() if node.value is not None]

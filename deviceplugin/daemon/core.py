@@ -1,54 +1,46 @@
-"""Joins the parts: takes what has been observed, advances the cards, and tells everyone who subscribes."""
+"""Wires the parts together, and keeps house between passes. What is turned off is never imported."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from deviceplugin import logs
-from deviceplugin.allocation.allocator import Allocator
-from deviceplugin.allocation.last_look import LastLook
 from deviceplugin.api.admin import Reply, Request
-from deviceplugin.api.status import OVER_DRA, SourceState, Status
-from deviceplugin.cards.observations import Configured, Labelled, Observation, Polled
+from deviceplugin.api.status import SourceState, Status
+from deviceplugin.cards.card import Cards
+from deviceplugin.cards.observations import Configured, Observation
+from deviceplugin.cards.tracker import Tracker
 from deviceplugin.config.names import name_warnings
-from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
-from deviceplugin.daemon import commands
 from deviceplugin.daemon.admin_server import AdminServer
-from deviceplugin.daemon.executor import Executor
-from deviceplugin.daemon.holders_service import HoldersService
+from deviceplugin.daemon.loop import Loop
 from deviceplugin.daemon.nvml_service import NvmlService
-from deviceplugin.daemon.repair_service import RepairService
 from deviceplugin.daemon.watch_service import WatchService
+from deviceplugin.handout.handout import Handout
 from deviceplugin.health.incidents import What
-from deviceplugin.host.device import Device
-from deviceplugin.host.nvml.messages import Reading
-from deviceplugin.inventory.engine import Engine
-from deviceplugin.inventory.kubelet_lists import KubeletLists
-from deviceplugin.kubelet.claims import Claims
-from deviceplugin.kubelet.endpoints import Endpoints
+from deviceplugin.holders.book import HolderBook
+from deviceplugin.holders.pod_resources import PodResources
+from deviceplugin.kube import Kube
 from deviceplugin.kubelet.lock import NodeLock
-from deviceplugin.model import Inventory
-from deviceplugin.report.announcements import Event
-from deviceplugin.report.changes import SourceLog, Transition, log_changes
-from deviceplugin.report.chronicle import Chronicle
-from deviceplugin.report.status import describe
-from deviceplugin.report.telemetry import Telemetry
+from deviceplugin.plugin.allocator import Allocator
+from deviceplugin.plugin.endpoints import Endpoints
+from deviceplugin.report.log import SourceLog, log_changes
 from deviceplugin.state.store import Store, make_directory
-from deviceplugin.tasks import Supervisor
+from deviceplugin.tasks import Prompt, Supervisor
+from deviceplugin.telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from deviceplugin.daemon.provision_service import ProvisionService
+    from deviceplugin.changes.policies import Policies
     from deviceplugin.dra.driver import Driver
+    from deviceplugin.report.cluster import ClusterReporter
 
 _log = logging.getLogger(__name__)
 
-_LOOK_AGAIN = 0.21  # while something is settling
-_SAVE_WAIT = 5.0
+_MAX_REST = 0.2
 
 
 class LockLost(Exception):
@@ -56,7 +48,7 @@ class LockLost(Exception):
 
 
 class Daemon:
-    """The running plugin. Only its passes, Allocate and the operator's commands advance the cards."""
+    """The running plugin."""
 
     def __init__(
         self,
@@ -65,83 +57,80 @@ class Daemon:
         products: Mapping[str, str],
         lock: NodeLock,
         telemetry: Telemetry,
-        supervisor: Supervisor,
+        tasks: Supervisor,
     ) -> None:
         self._settings = settings
         self._config = config
         self._lock = lock
-        self._tasks = tasks = supervisor or Supervisor()
-        self._news = asyncio.Event()
+        self._telemetry = telemetry
+        self._tasks = tasks
+        self._news = Prompt()
         self._store = Store(settings.state_dir, settings.plugin_dir)
-        state, paths = self._store.state, settings.paths
-        claims = Claims(settings.plugin_dir, state.released_entries)
-        self.engine = engine = Engine(state, paths.boot_id(), products, claims, config.config, settings.node_name)
-        self._watch = watch = WatchService(settings, engine, telemetry, self._news.set, self._on_rebind)
+        self.state = state = self._store.state
+        state.enter_boot(settings.paths.boot_id())
+        self._book = book = HolderBook(state, settings)
+        self._pods = PodResources(settings.pod_resources_socket, settings.pod_name, book.kubelet)
+        self.tracker = Tracker(state, book, products, config.config, settings.node_name)
+        self._watch = watch = WatchService(settings, self.tracker, telemetry, self._news.set, self._on_rebind)
         watch.file_events.watch(settings.plugin_dir, self._on_plugin_dir)
         if settings.config_file:
             watch.file_events.watch(settings.config_file.parent, self._on_config_dir, writes=True)
-        self._observed: list[Observation] = []
-        self._nvml = NvmlService(settings, engine, self._on_reading, watch.incidents.from_nvml, tasks)
-        self._executor = Executor(settings, engine.node, telemetry, self._tell)
-        self._repair = RepairService(settings, engine, telemetry, watch.wakeup.scan_everything, self._executor)
-        self._provisioning: ProvisionService | None = None  # a node with no rule imports none of it
-        self._dra: Driver | None = None  # likewise
-        self._telemetry = telemetry
-        self._holders = HoldersService(settings, engine, self._news.set)
-        allocator = Allocator(engine, paths, self._publish, self._news.set, watch.wakeup.scan)
-        self.endpoints = Endpoints(settings.plugin_dir, allocator, telemetry, tasks)
-        self._lists = KubeletLists(self.endpoints)
+        self.loop = loop = Loop(self.tracker, self._store, watch, self._pods, self._news)
+        self._handout = Handout(settings.paths, book, loop, state.boot.idle_counts)
+        self._endpoints = Endpoints(settings.plugin_dir, Allocator(self._handout, book, loop), telemetry, tasks)
+        self._nvml = NvmlService(settings, state, loop, watch.incidents.from_nvml, tasks)
         self._admin = AdminServer(settings.state_dir, self._command)
-        chronicle = Chronicle(state, engine.node.history)
-        self._subscribers: list[Callable[[Inventory, Sequence[Transition]], None]] = [
-            lambda inventory, _: chronicle.changed(inventory),
-            telemetry.changed,
-        ]
-        self._cluster = None
-        if settings.kube_api and settings.node_name:
-            from deviceplugin.report.cluster import ClusterReporter
+        self._kube = Kube(settings.node_name or "")
+        self._cluster: ClusterReporter | None = None
+        self._dra: Driver | None = None
+        self._changes: Policies | None = None
+        if settings.kube_api:
+            from deviceplugin.report import cluster
 
-            soon = asyncio.get_running_loop().call_soon_threadsafe
-            self._cluster = ClusterReporter(
-                settings, tasks, state, lambda labels: soon(self._observe, Labelled(labels))
-            )
-            self._subscribers.append(self._cluster.changed)
+            self._cluster = cluster.ClusterReporter(settings, self._kube, state, loop)
+        loop.advisers = [self._ask_dra, self._ask_changes]
+        loop.subscribers = [self._endpoints.changed, self._report]
         self._source_log = SourceLog()
-        self._names_checked: tuple[Config, set[str], list[str]] | None = None
-        self._published: Inventory | None = None
-        self._look_again: asyncio.TimerHandle | None = None
+        self._name_warnings: list[str] = []
         self.last_pass = time.monotonic()
 
-    @property
-    def has_listed(self) -> bool:
-        return self._published is not None
-
     def sources(self) -> list[SourceState]:
-        cluster = self._cluster.source_state if self._cluster else SourceState("kubernetes-api", "off")
         dropped = f"{logs.dropped_lines()} lines could not be written" if logs.dropped_lines() else ""
-        own = [
+        return [
+            *self._watch.source_state(),
+            self._pods.source_state,
+            *(self._changes.source_states(self.tracker.config) if self._changes else [SourceState("repair", "off")]),
+            self._config.source_state,
+            *(self._dra.source_states() if self._dra else ()),
+            *self._nvml.source_state(),
             self._store.source_state,
             self._admin.source_state,
             SourceState("log", "reduced" if dropped else "working", dropped),
+            self._cluster.source_state if self._cluster else SourceState("kubernetes-api", "off"),
         ]
-        services = [part.source_state for part in (self._holders, self._repair, self._config)]
-        services += [self._provisioning.source_state] if self._provisioning else []
-        services += self._dra.source_state() if self._dra else []
-        return [*self._watch.source_state(), *services, *self._nvml.source_state(), *own, cluster]
 
     def registrations(self) -> Mapping[str, str | None]:
         """By resource: why the kubelet is not being served, if so."""
-        over_dra = (name for name in self.engine.inventory.resources if name.startswith(OVER_DRA))
-        return {**self.endpoints.problems(), **dict.fromkeys(over_dra, self._dra.problem if self._dra else None)}
+        over_dra = (own.reported_as for own in self.loop.cards.verdicts.values() if own.over_dra)
+        return {**self._endpoints.problems(), **(dict.fromkeys(over_dra, self._dra.problem) if self._dra else {})}
 
     def status(self) -> Status:
-        problems, tasks = self.registrations(), self._tasks.statuses()
-        return describe(self.engine, self._settings.node_name, problems, self.sources(), tasks)
+        from deviceplugin.report.status import describe
+
+        node, tasks = self._settings.node_name, self._tasks.statuses()
+        return describe(self.loop.cards, self.state, node, self.registrations(), self.sources(), tasks)
 
     async def run(self) -> None:
-        works = {"watch": self._watch.run, "holders": self._holders.run, "state": self._store.keep_saved}
+        works = {
+            "watch": self._watch.run,
+            "holders": lambda: self._pods.keep_asking(lambda: self.tracker.config.timings, self._news.set),
+            "state": self._store.keep_saved,
+            **({"kubernetes-api": self._cluster.run} if self._cluster else {}),
+        }
         helpers = [self._tasks.start(name, work) for name, work in works.items()]
         try:
+            if not self._book.has_past:  # nothing else may know of a claim
+                await self.loop.ask_kubelet()
             await self._tasks.start("publish", self._keep_publishing, fatal=(LockLost,))
         finally:
             for helper in helpers:
@@ -149,176 +138,132 @@ class Daemon:
 
     async def close(self) -> None:
         self._nvml.kill_helpers()
-        self._repair.slot.kill()
+        if self._changes:
+            self._changes.runner.helper.kill()
         self._admin.close()
-        await self.endpoints.close()
+        await self._endpoints.close()
         if self._dra:
             await self._dra.close()
-        if self.has_listed:
+        if self.loop.has_listed:
             await self._store.save()
 
     async def _keep_publishing(self) -> None:
         self._news.set()
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._news.sleep(None)
             if self._watch.last_round is not None:
                 started = time.monotonic()
                 await self._pass()
-                self.last_pass = min(time.monotonic(), self._watch.last_round + self.engine.config.timings.interval)
+                self.last_pass = min(time.monotonic(), self._watch.last_round + self.tracker.config.timings.interval)
                 if self._news.is_set():
-                    await asyncio.sleep(min(time.monotonic() - started, _LOOK_AGAIN))  # room for RPCs in a storm
+                    await asyncio.sleep(min(time.monotonic() - started, _MAX_REST))  # room for RPCs in a storm
 
     async def _pass(self) -> None:
-        engine, watch = self.engine, self._watch
+        watch, config = self._watch, self._config
         if not self._lock.keep():
             raise LockLost
-        self._take_config()
-        engine.claims.refresh()
-        (scanned, reports), others, self._observed = watch.observations(), self._observed, []
-        self._publish(scanned, *reports, *others)
+        config.refresh()
+        self._book.refresh()
+        (scanned, reports), reloaded = watch.observations(), config.config is not self.tracker.config
+        cards = self.loop.refresh(*[Configured(config.config)] * reloaded, scanned, *reports)
+        if self._dra:
+            self._dra.changed(cards)
         await asyncio.sleep(0)  # the list goes out before the housekeeping
-        if any(one.incident.what is What.XID and watch.incidents.matters(one.incident) for one in reports):
+        if reloaded:
+            watch.wakeup.scan()
+        if config.settling:
+            self.loop.look_again_in(_MAX_REST)
+        if any(report.incident.what is What.XID and watch.incidents.matters(report.incident) for report in reports):
             self._nvml.poller.prompt()
         self._nvml.adjust(watch.kernel_log.readable)
-        self._repair.consider()
-        self._holders.ask_if_needed()
-        self._plan_next_look()
+        # While nothing is held or awaited there is nothing to learn: a new holder comes through the handout.
+        awaited = (self._changes or self._dra) and any(card.withheld for card in cards.by_address.values())
+        if cards.holders.by_device or cards.holders.of_containers or self._book.kubelet.checkpoint_problem or awaited:
+            self._pods.needed.set()
         await self._tidy()
-
-    def _take_config(self) -> None:
-        self._config.refresh()
-        config, before = self._config.config, self.engine.config
-        if self._cluster:
-            self._cluster.configured(config, self._config.problem)
-        if config is not before:
-            self.engine.advance(Configured(config))
-            self._watch.wakeup.scan()
-
-    def _publish(self, *observations: Observation) -> None:
-        self.engine.advance(*observations)
-        self._before_dra()
-        self._provision()
-        inventory = self.engine.evaluate()
-        if inventory is not self._published:
-            earlier, self._published = self._published or Inventory(), inventory
-            self._lists.changed(inventory)
-            transitions = log_changes(earlier, inventory)
-            for subscriber in self._subscribers:
-                subscriber(inventory, transitions)
-        if self._dra:
-            self._dra.changed(self.engine.cards)
-
-    def _before_dra(self) -> None:
-        state = self.engine.state
-        if self._dra is None and (self.engine.config.dra or state.dra_cards or state.dra_claims):
-            from deviceplugin.dra import driver
-
-            hooks = driver.Hooks(self._reconsider, self._watch.wakeup.scan, self._save)
-            self._dra = driver.Driver(self._settings, self.engine, self._telemetry, self._tasks, hooks)
-        if self._dra:
-            self._dra.before_listing()
-
-    def _reconsider(self) -> None:
-        self._publish()
-        self._news.set()
-
-    def _provision(self) -> None:
-        if self._provisioning is None and (self.engine.config.cards or self.engine.state.boot.work):
-            from deviceplugin.daemon import provision_service
-
-            nvml = self._nvml
-            hooks = provision_service.Hooks(self._watch.wakeup, nvml.quiet, self._news.set, self._save, nvml.kept_away)
-            self._provisioning = provision_service.ProvisionService(self._settings, self.engine, self._executor, hooks)
-        if self._provisioning:
-            self._provisioning.consider()
-
-    async def _save(self) -> str | None:
-        await self._store.save()
-        return self._store.problem
-
-    def _tell(self, event: Event) -> None:
-        if self._cluster:
-            self._cluster.tell(event)
-
-    def _plan_next_look(self) -> None:
-        settling = _LOOK_AGAIN if self.engine.unsettled or self._config.settling else None
-        waits = settling, *(part.due_in for part in (self._repair, self._provisioning, self._dra) if part)
-        wait = min((one for one in waits if one is not None), default=None)
-        loop = asyncio.get_running_loop()
-        if wait is not None and not (self._look_again and self._look_again.when() <= loop.time() + wait):
-            if self._look_again:
-                self._look_again.cancel()
-            self._look_again = loop.call_later(wait, self._look_now)
-
-    def _look_now(self) -> None:
-        self._look_again = None
-        for name in self.engine.node.unsettled:
-            self._watch.wakeup.scan(name)
-        self._news.set()
 
     async def _tidy(self) -> None:
         if self._config.good_text is not None:
-            self.engine.state.last_good_config = self._config.good_text
+            self.state.last_good_config = self._config.good_text
+        if self._cluster:
+            self._cluster.configured(self._config.problem)
         with contextlib.suppress(OSError):  # the store says why
             if not self._settings.state_dir.is_dir():
                 make_directory(self._settings.state_dir, self._settings.plugin_dir)
         self._store.save_soon()
-        self.endpoints.prompt()
+        self._endpoints.prompt()
         await self._admin.maintain()
-        await self.endpoints.retire_empty()
+        await self._endpoints.retire_empty()
         self._source_log.log_changes(self.sources())
-        self._log_name_warnings()
 
-    def _log_name_warnings(self) -> None:
-        engine = self.engine
-        basis = engine.config, set(engine.inventory.resources), engine.contested_names
-        if basis != self._names_checked:
-            said = name_warnings(*self._names_checked) if self._names_checked else []
-            for warning in name_warnings(*basis):
-                if warning not in said:
-                    _log.warning("%s", warning, extra=logs.fields(source="config"))
-            self._names_checked = basis
+    def _ask_dra(self, cards: Cards) -> Sequence[Observation]:
+        if self._dra is None:
+            is_claimed = any(holder.listed_as is None for holder in cards.holders.by_device.values())
+            if not (cards.config.dra or self.state.dra_cards or self.state.dra_claims or is_claimed):
+                return ()
+            from deviceplugin.dra.driver import Driver
+
+            shared = self._handout, self._kube, self.loop, self._telemetry, self._tasks
+            self._dra = Driver(self._settings, self._store, self._book.claims, *shared)
+        return self._dra.wishes(cards)
+
+    def _ask_changes(self, cards: Cards) -> Sequence[Observation]:
+        if self._changes is None:
+            boot, shared = self.state.boot, (self._settings, self.state)
+            if not (cards.config.cards or cards.config.repair != "off" or boot.work or boot.writing or boot.repairs):
+                return ()
+            from deviceplugin.changes.policies import Policies
+            from deviceplugin.changes.runner import Runner
+
+            runner = Runner(*shared, self.loop, self._telemetry, self._nvml.kept_away, self._tell_of_steps)
+            self._changes = Policies(*shared, runner, self.loop, self._telemetry, self._nvml.quiet)
+        return self._changes.wishes(cards)
+
+    def _report(self, earlier: Cards | None, cards: Cards) -> None:
+        if self._dra:
+            self._dra.changed(cards)
+        transitions = log_changes(earlier, cards)
+        self._telemetry.turned(((verdict.device.id, verdict.healthy) for verdict, _ in transitions), cards.verdicts)
+        if self._cluster:
+            self._cluster.changed(cards, transitions)
+        said = self._name_warnings
+        self._name_warnings = name_warnings(cards.config, self._endpoints.problems(), cards.contested_names)
+        for warning in (warning for warning in self._name_warnings if warning not in said):
+            _log.warning("%s", warning, extra=logs.fields(source="config"))
+
+    def _tell_of_steps(self, card: str, policy: str, account: str) -> None:
+        if self._cluster:
+            self._cluster.tell(card, policy, account)
 
     def _on_config_dir(self) -> None:
         self._config.refresh()
-        if self._config.settling or self._config.config is not self.engine.config:
+        if self._config.settling or self._config.config is not self.tracker.config:
             self._news.set()
 
     def _on_plugin_dir(self) -> None:
-        self.endpoints.prompt()
-        if self.engine.claims.refresh():
+        self._endpoints.prompt()
+        if self._book.refresh():
             self._news.set()
 
     def _on_rebind(self, address: str) -> None:
         self._nvml.quiet.rebound(address)
 
-    def _on_reading(self, reading: Reading) -> None:
-        self._observe(Polled(reading))
-
-    def _observe(self, observation: Observation) -> None:
-        self._observed.append(observation)
-        self._news.set()
-
-    def _is_open(self, device: Device) -> object:
-        node = self.engine.node
-        return LastLook(self._settings.paths).open_elsewhere(device, node.snapshot, node.state.boot.idle_counts)
-
     async def _command(self, request: Request) -> Reply:
-        engine = self.engine
+        from deviceplugin.daemon.commands import CommandError, Commands
+
         if request.command == "status":
             return Reply(True, status=self.status())
+        allow_more = self._changes.allow_more if self._changes else lambda _: set[str]()
+        commands = Commands(self.tracker, self._book, self._handout, self.loop, allow_more)
         try:
             if request.command == "history":
-                return Reply(True, history=commands.history(engine, request.id))
-            message = commands.carry_out(engine, request, self._is_open)
-        except commands.CommandError as error:
+                return Reply(True, history=commands.history(request.id))
+            message = commands.carry_out(request)
+        except CommandError as error:
             return Reply(False, str(error))
-        self._publish()
+        self.loop.refresh()
         self._nvml.adjust(self._watch.kernel_log.readable)
-        self._news.set()
         if request.command == "nvml-pause" and not await self._nvml.released():
             return Reply(False, "paused, but a helper is stuck in the driver and still has it open")
-        saved, _ = await asyncio.wait([asyncio.create_task(self._store.save())], timeout=_SAVE_WAIT)
-        problem = self._store.problem if saved else "the disk is slow to save it"
+        problem = await self.loop.save()
         return Reply(problem is None, f"{message}; but {problem}" if problem else message)

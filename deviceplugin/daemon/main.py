@@ -17,9 +17,9 @@ from deviceplugin.host import pci_ids
 from deviceplugin.kubelet import sockets
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.logs import fields
-from deviceplugin.report.telemetry import Telemetry
 from deviceplugin.state.store import peek
 from deviceplugin.tasks import Supervisor
+from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def run(settings: Settings) -> NoReturn:
         if settings.kube_api and settings.node_name:
             from deviceplugin.report.cluster import report_failed_start
 
-            report_failed_start(settings.node_name, str(error))
+            asyncio.run(report_failed_start(settings.node_name, str(error)))
         raise
     path, products = pci_ids.find(settings.paths.root, settings.pci_ids)
     _log.info("starting", extra=fields(version=__version__, root=str(settings.paths.root), pci_ids=str(path or "")))
@@ -49,8 +49,8 @@ def run(settings: Settings) -> NoReturn:
 
 async def _serve(settings: Settings, config: ConfigSource, products: dict[str, str]) -> int:
     loop, lock = asyncio.get_running_loop(), NodeLock(settings.plugin_dir)
-    # One each for the state file and the metrics, and one for name look-ups.
-    loop.set_default_executor(ThreadPoolExecutor(max_workers=3))
+    # One each for the state file, a claim's files, the metrics and name look-ups.
+    loop.set_default_executor(ThreadPoolExecutor(max_workers=4))
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
 
+from deviceplugin.api.saved import State
 from deviceplugin.api.status import SourceState
+from deviceplugin.cards.observations import Feedback, Polled
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.listener import Listener
-from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, Reading, XidEvent
+from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, XidEvent
 from deviceplugin.host.nvml.poller import NvmlUse, Poller
 from deviceplugin.host.nvml.quiet import Quiet
-from deviceplugin.inventory.engine import Engine
 from deviceplugin.tasks import Supervisor
 from deviceplugin.text import Coded, code_of
 
@@ -48,14 +49,15 @@ class NvmlService:
     def __init__(
         self,
         settings: Settings,
-        engine: Engine,
-        on_reading: Callable[[Reading], None],
+        state: State,
+        feedback: Feedback,
         on_xid: Callable[[XidEvent], None],
         tasks: Supervisor,
     ) -> None:
         self._settings = settings
-        self._node = engine.node
-        self.poller = Poller(settings.state_dir, on_reading)
+        self._state = state
+        self._feedback = feedback
+        self.poller = Poller(settings.state_dir, lambda reading: feedback.tell(Polled(reading)))
         self._listener = Listener(settings.state_dir, on_xid)
         self._polling = _Job("nvml", self.poller.run, tasks)
         self._listening = _Job("nvml-events", self._listener.run, tasks)
@@ -65,17 +67,18 @@ class NvmlService:
         self._kept_away: str | None = None
 
     def adjust(self, log_readable: bool) -> None:
-        node, settings, timings = self._node, self._settings, self._node.config.timings
+        node, settings = self._feedback.cards, self._settings
+        timings, cards = node.config.timings, node.by_address.values()
         self._log_readable = log_readable
-        gpus = () if self._why_off() else node.gpus_for_nvml()
+        gpus = () if self._why_off() else tuple(gpu for card in cards for gpu in card.found.for_nvml)
         self.quiet.see(node.snapshot)
         self._why_wait = (self._kept_away or self.quiet.why_wait(timings.driver_quiet)) if gpus else None
         gpus = () if self._why_wait else gpus
         use = NvmlUse(gpus, settings.paths.root, settings.driver_root, timings.nvml_poll, timings.nvml_deadline)
         self._polling.switch_to(use)
         # Listening holds a GPU open, so only those with vGPUs to protect are held.
-        cards = node.assess().values() if gpus and not log_readable and node.config.nvml == "on" else ()
-        hosts = {device.gpu for card in cards if (device := next(card.working(), None))}
+        guarded = cards if gpus and not log_readable and node.config.nvml == "on" else ()
+        hosts = {device.gpu for card in guarded if (device := next(card.working(), None))}
         self._listening.switch_to(use._replace(gpus=tuple(gpu for gpu in gpus if gpu in hosts)))
 
     async def released(self) -> bool:
@@ -89,7 +92,7 @@ class NvmlService:
     @contextlib.asynccontextmanager
     async def kept_away(self) -> AsyncIterator[bool]:
         """Gives whether the helpers have ended."""
-        self._kept_away = "NVML is left alone while a card is provisioned"
+        self._kept_away = "NVML is left alone while a card is changed"
         try:
             self.adjust(self._log_readable)
             yield await self.released()
@@ -112,7 +115,7 @@ class NvmlService:
             polls = SourceState("nvml", "reduced", self._why_wait, LEFT_ALONE)
         if self._listening.use:
             return [polls, self._listener.source_state]
-        if self._node.config.nvml == "poll-only":
+        if self._feedback.cards.config.nvml == "poll-only":
             return [polls, SourceState("nvml-events", "off", "turned off")]
         if self._why_wait and not self._log_readable:
             return [polls, SourceState("nvml-events", "reduced", f"{self._why_wait}; Xids go unseen", LEFT_ALONE)]
@@ -120,6 +123,6 @@ class NvmlService:
         return [polls, SourceState("nvml-events", "idle", why)]
 
     def _why_off(self) -> str | None:
-        if self._node.state.nvml_paused:
+        if self._state.nvml_paused:
             return Coded(PAUSED, "paused; run deviceplugin nvml resume")
-        return "turned off" if self._node.config.nvml == "off" else None
+        return "turned off" if self._feedback.cards.config.nvml == "off" else None

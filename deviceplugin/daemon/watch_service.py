@@ -4,19 +4,71 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Set
+from typing import NamedTuple
 
 from deviceplugin.api.status import SourceState
 from deviceplugin.cards.incident_queue import IncidentQueue
 from deviceplugin.cards.observations import Reported, Scanned
+from deviceplugin.cards.tracker import Tracker
 from deviceplugin.config.settings import Settings
-from deviceplugin.daemon.wakeup import Due, Wakeup
 from deviceplugin.host.file_events import FileEvents
 from deviceplugin.host.kmsg import KernelLog
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.uevents import Uevent, Uevents
-from deviceplugin.inventory.engine import Engine
 from deviceplugin.logs import fields
-from deviceplugin.report.telemetry import Telemetry
+from deviceplugin.tasks import Prompt
+from deviceplugin.telemetry import Telemetry
+
+_MAX_NAMED = 4096
+
+
+class Due(NamedTuple):
+    """What the reasons add up to."""
+
+    scan: bool
+    full: bool
+    named: frozenset[str]
+    anywhere: bool = False  # something changed, and it may not be among those named
+
+
+class Wakeup:
+    """Also keeps the time for the periodic check."""
+
+    def __init__(self) -> None:
+        self._prompted = Prompt()
+        self._scan = self._anywhere = False
+        self._named: set[str] = set()
+        self._last_full = float("-inf")
+
+    def reconsider(self) -> None:
+        """Something other than the host changed."""
+        self._prompted.set()
+
+    def scan(self, device: str | None = None) -> None:
+        self._scan = True
+        if device and len(self._named) < _MAX_NAMED:
+            self._named.add(device)
+        else:
+            self._anywhere = True
+        self._prompted.set()
+
+    def scan_everything(self) -> None:
+        self._last_full = float("-inf")
+        self._prompted.set()
+
+    async def next(self, interval: float) -> Due:
+        timeout = self._last_full + interval - time.monotonic()
+        if timeout > 0:
+            await self._prompted.sleep(timeout)
+        now = time.monotonic()
+        full = now >= self._last_full + interval - 0.001  # a timer can fire a shade early
+        due = Due(self._scan or full, full, frozenset(self._named), self._anywhere)
+        self._last_full = now if full else self._last_full
+        self._prompted.clear()
+        self._scan = self._anywhere = False
+        self._named.clear()
+        return due
+
 
 _log = logging.getLogger(__name__)
 
@@ -31,17 +83,17 @@ class WatchService:
     def __init__(
         self,
         settings: Settings,
-        engine: Engine,
+        tracker: Tracker,
         telemetry: Telemetry,
         on_news: Callable[[], None],
         on_rebind: Callable[[str], None],
     ) -> None:
-        self._node = engine.node
+        self._tracker = tracker
         self._telemetry = telemetry
         self._on_news = on_news
         self._on_rebind = on_rebind
         self.wakeup = wakeup = Wakeup()
-        self.incidents = IncidentQueue(engine.node, wakeup.reconsider)
+        self.incidents = IncidentQueue(tracker, wakeup.reconsider)
         self.kernel_log = KernelLog(settings.paths, self.incidents.from_log)
         self.file_events = events = FileEvents()
         self._scanner = Scanner(settings.paths, on_news=on_news)
@@ -69,7 +121,7 @@ class WatchService:
     async def run(self) -> None:
         self.wakeup.scan_everything()  # after a failure, nothing says what was missed
         while True:
-            due = await self.wakeup.next(self._node.config.timings.interval)
+            due = await self.wakeup.next(self._tracker.config.timings.interval)
             if due.full:
                 # Before the reads, so that no change falls between them and their events.
                 self._uevents.maintain()

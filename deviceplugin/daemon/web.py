@@ -8,14 +8,16 @@ from http import HTTPStatus
 import msgspec
 
 from deviceplugin.api import read_key
+from deviceplugin.cards.card import Cards
+from deviceplugin.config.pools import Pools
+from deviceplugin.config.schema import Config
 from deviceplugin.daemon.core import Daemon
 from deviceplugin.daemon.http import HttpServer, Response, verdict
 from deviceplugin.kubelet.lock import NodeLock
-from deviceplugin.model import Inventory
-from deviceplugin.report.changes import SourceLog
+from deviceplugin.report.log import SourceLog
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
 from deviceplugin.report.rules import rules_of
-from deviceplugin.report.tally import tally
+from deviceplugin.report.status import counts
 from deviceplugin.tasks import Supervisor
 
 _STUCK_AFTER = 30.0  # beyond the interval
@@ -54,12 +56,12 @@ class Web:
             return verdict("the plugin directory's mount is of a deleted directory")
         if daemon := self.daemon:
             silent = time.monotonic() - daemon.last_pass
-            if silent > daemon.engine.config.timings.interval + _STUCK_AFTER:
+            if silent > daemon.tracker.config.timings.interval + _STUCK_AFTER:
                 return verdict(f"no check has finished for {silent:.0f} s")
         return verdict(self._tasks.hopeless())
 
     async def _ready(self, trusted: bool) -> Response:
-        if not (self.daemon and self.daemon.has_listed):
+        if not (self.daemon and self.daemon.loop.has_listed):
             return self._not_yet()
         problems = self.daemon.registrations().items()
         return verdict("; ".join(f"{name}: {problem}" for name, problem in problems if problem))
@@ -71,12 +73,12 @@ class Web:
         return await self._as_json(trusted, Daemon.status)
 
     async def _rules(self, trusted: bool) -> Response:
-        return await self._as_json(trusted, lambda daemon: list(rules_of(daemon.engine.config)))
+        return await self._as_json(trusted, lambda daemon: list(rules_of(daemon.tracker.config)))
 
     async def _as_json(self, trusted: bool, describe: Callable[[Daemon], object]) -> Response:
         if not trusted:
             return Response(HTTPStatus.FORBIDDEN, _NEEDS_THE_KEY.encode())
-        if not (self.daemon and self.daemon.has_listed):
+        if not (self.daemon and self.daemon.loop.has_listed):
             return self._not_yet()
         async with self._describing:
             # The answer is made on the loop, so askers get at most a fifth of its time.
@@ -88,9 +90,8 @@ class Web:
 
     async def _scrape(self, trusted: bool) -> Response:
         async with self._rendering:
-            view = View(Inventory(), {}, [], {})
+            view = View(Cards(Config(), Pools(Config(), None)), {}, [], {}, {})
             if daemon := self.daemon:
-                engine, problems = daemon.engine, daemon.registrations()
-                xids = +engine.triage.xid_counts
-                view = View(engine.inventory, problems, daemon.sources(), xids, engine.cards, tally(engine))
+                cards, xids = daemon.loop.cards, +daemon.tracker.triage.xid_counts
+                view = View(cards, daemon.registrations(), daemon.sources(), xids, counts(cards, daemon.state))
             return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), CONTENT_TYPE)

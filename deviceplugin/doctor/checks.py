@@ -7,7 +7,6 @@ from pathlib import Path
 
 from deviceplugin import addresses, files
 from deviceplugin.api import reasons
-from deviceplugin.api.reasons import Action
 from deviceplugin.api.results import Result, problem, unknown
 from deviceplugin.api.status import OVER_DRA, CardUse, FindingStatus, Kind
 from deviceplugin.doctor.advice import advise
@@ -15,12 +14,13 @@ from deviceplugin.doctor.deployment import check_cdi, check_driver, check_paths
 from deviceplugin.doctor.platform import add_parameters, describe_host, enable_iommu, kernel_parameters, read_text
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.doctor.survey import Survey
+from deviceplugin.holders import checkpoint
 from deviceplugin.host import sysfs
 from deviceplugin.host.nvml.messages import LEFT_ALONE, MISMATCH, NO_PERMISSION
 from deviceplugin.host.processes import VGPU_MANAGER, Processes, sees_the_node
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
-from deviceplugin.kubelet import checkpoint, sockets
-from deviceplugin.kubelet.contract import KUBELET_SOCKET, OTHER_PLUGIN
+from deviceplugin.kubelet import sockets
+from deviceplugin.kubelet.sockets import KUBELET_SOCKET, OTHER_PLUGIN
 from deviceplugin.text import cause, some
 
 _OWN_CHECKS = (reasons.PCI_DOMAIN, reasons.NO_VGPU_MANAGER)
@@ -47,7 +47,7 @@ def _iommu(survey: Survey) -> Iterator[Result]:
 
 def _problems(survey: Survey) -> list[FindingStatus]:
     findings = (*survey.status.not_offered, *(found for device in survey.status.devices for found in device.findings))
-    return list({(f.reason, f.message): f for f in findings if not f.planned and f.action != Action.NONE}.values())
+    return list({(f.reason, f.message): f for f in findings if f.gravity}.values())
 
 
 def _advised(survey: Survey, findings: Iterable[FindingStatus]) -> Iterator[Result]:

@@ -10,7 +10,7 @@ from deviceplugin.api.status import OVER_DRA
 from deviceplugin.doctor.platform import read_text
 from deviceplugin.doctor.survey import Survey
 from deviceplugin.host.container_runtime import cdi_support
-from deviceplugin.kubelet.contract import KUBELET_SOCKET
+from deviceplugin.kubelet.sockets import KUBELET_SOCKET
 
 _IN_MEMORY = ("tmpfs", "ramfs")
 

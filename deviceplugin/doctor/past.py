@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from msgspec import Struct
-
 from deviceplugin import addresses
 from deviceplugin.api import admin
+from deviceplugin.api.results import Happening
 from deviceplugin.api.status import timestamp
 from deviceplugin.cards.history import entries_of
 from deviceplugin.state.store import read_saved
@@ -13,16 +12,6 @@ from deviceplugin.state.store import read_saved
 
 class NoSuchDevice(Exception):
     """The daemon's refusal."""
-
-
-class Happening(Struct, frozen=True):
-    """One entry of `deviceplugin history --output json`."""
-
-    time: str
-    card: str
-    event: str
-    detail: str
-    devices: tuple[str, ...]
 
 
 def read_history(state_dir: Path, typed: str = "") -> list[Happening]:

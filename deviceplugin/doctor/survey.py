@@ -1,18 +1,24 @@
 """One look at the node: the daemon's word if one answers, or else the daemon's own code, run once."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
 from deviceplugin.api import admin
 from deviceplugin.api.status import SourceState, Status
+from deviceplugin.cards.card import Cards
 from deviceplugin.cards.incident_queue import IncidentQueue
-from deviceplugin.cards.observations import Provisioned
+from deviceplugin.cards.observations import Changing, Observation, Polled, Scanned
+from deviceplugin.cards.tracker import Tracker
+from deviceplugin.changes.planner import Planner
+from deviceplugin.changes.runner import order_for
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.config.source import ConfigSource
+from deviceplugin.holders.book import HolderBook
+from deviceplugin.holders.pod_resources import PodResources
 from deviceplugin.host import pci_ids
 from deviceplugin.host.kmsg import KernelLog
 from deviceplugin.host.nvml import client
@@ -21,12 +27,8 @@ from deviceplugin.host.nvml.poller import NvmlUse
 from deviceplugin.host.nvml.quiet import OperatorWatch, Quiet
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.snapshot import Snapshot
-from deviceplugin.host.writer.client import give, writer
-from deviceplugin.host.writer.steps import Surveyed
-from deviceplugin.inventory.engine import Engine
-from deviceplugin.kubelet.claims import Claims
-from deviceplugin.provision.judge import Judge
-from deviceplugin.provision.orders import order_for
+from deviceplugin.host.writer.client import Outcome, give, writer
+from deviceplugin.host.writer.steps import Step
 from deviceplugin.report.status import describe
 from deviceplugin.state.store import peek
 from deviceplugin.text import code_of
@@ -58,73 +60,94 @@ def survey(settings: Settings, use_nvml: bool) -> Survey:
     return asyncio.run(_without_daemon(settings, use_nvml))
 
 
-async def look_once(settings: Settings, config: Config, scanner: Scanner) -> Engine:
-    """The daemon's view, from the saved state and one look. Nothing is saved."""
-    state = peek(settings.state_dir)
-    products: Mapping[str, str] = pci_ids.find(settings.paths.root, settings.pci_ids)[1]
-    claims = Claims(settings.plugin_dir, state.released_entries)
-    claims.refresh()
-    engine = Engine(state, settings.paths.boot_id(), products, claims, config, settings.node_name)
-    for _ in range(_MAX_LOOKS):
-        engine.see(await scanner.scan())
-        if not engine.snapshot.in_doubt:
-            break
-        await asyncio.sleep(_LOOK_AGAIN)
-    return engine
-
-
-def _read_kernel_log(engine: Engine, settings: Settings) -> SourceState:
-    incidents = IncidentQueue(engine.node, lambda: None)
-    log = KernelLog(settings.paths, incidents.from_log)
-    log.maintain()
-    incidents.take_subjects()
-    engine.advance(*incidents.take_ready(log.readable, lambda _: set(), {}))
-    return log.source_state
-
-
-async def surveyed_judge(settings: Settings, engine: Engine) -> Judge:
-    """One that has asked each card with a rule for vGPUs what it can give."""
-    judge, slot = Judge(settings, engine), writer(settings.state_dir, "survey.lock")
-    for card, target in judge.targets():
-        if judge.needs_survey(card, target) and not judge.why_left_alone(card):
-            order = order_for(settings, engine.node, card, (), only_read=True)
-            if OperatorWatch(settings.paths, settings.driver_root).at_work() or any(
-                one.active for one in engine.state.boot.work.values()
-            ):
-                order = replace(order, library=None)  # any user of NVML makes sriov-manage fail
-            outcome = await give(slot, order, engine.config.timings.nvml_deadline, lambda _: None)
-            judge.take_survey(card, outcome.surveyed or Surveyed(nvml_problem=outcome.failure or ""))
-    return judge
-
-
 async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
-    source, scanner = ConfigSource(settings, peek(settings.state_dir).last_good_config), Scanner(settings.paths)
-    engine = await look_once(settings, source.config, scanner)
-    log = _read_kernel_log(engine, settings)
-    nvml = await _poll_nvml(engine, settings, source.config) if use_nvml else SourceState("nvml", "off")
-    judge = await surveyed_judge(settings, engine)
-    engine.advance(Provisioned({card: judge.standing(card, target) for card, target in judge.targets()}))
-    engine.evaluate()
-    status = describe(engine, settings.node_name, {}, [scanner.source_state, source.source_state, log, nvml])
-    return Survey(settings, engine.snapshot, status, False)
+    source = ConfigSource(settings, peek(settings.state_dir).last_good_config)
+    look = await OneLook(settings, source.config).taken()
+    log = look.read_kernel_log()
+    nvml = await look.poll_nvml() if use_nvml else SourceState("nvml", "off")
+    planner = await look.planner()
+    look.tell(Changing({card: planner.standing(card, target) for card, target in planner.targets().items()}))
+    sources = [look.scanner.source_state, source.source_state, log, nvml]
+    return Survey(
+        settings, look.cards.snapshot, describe(look.cards, look.state, settings.node_name, {}, sources), False
+    )
 
 
-async def _poll_nvml(engine: Engine, settings: Settings, config: Config) -> SourceState:
-    use = NvmlUse(engine.gpus_for_nvml(), settings.paths.root, settings.driver_root, 0, config.timings.nvml_deadline)
-    if config.nvml == "off" or engine.state.nvml_paused:
-        return SourceState("nvml", "off", "it is paused or turned off")
-    if not use.gpus:
-        return SourceState("nvml", "idle")
-    library = use.library()
-    if library is None:
-        return SourceState("nvml", "reduced", use.no_library())
-    if why := Quiet(settings.paths, settings.driver_root).why_wait(0):
-        return SourceState("nvml", "reduced", why, LEFT_ALONE)
-    slot = client.nvml_helper(settings.state_dir, "poll")
-    readings: list[Reading] = []
-    problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
-    if any(reading.outcome == "no-handle" for reading in readings):  # that counts the second time
+class OneLook:
+    """The daemon's view, from the saved state and one look at the host. Nothing is saved."""
+
+    def __init__(self, settings: Settings, config: Config) -> None:
+        self._settings = settings
+        self.state, self.scanner = peek(settings.state_dir), Scanner(settings.paths)
+        self.state.enter_boot(settings.paths.boot_id())
+        self._book, products = HolderBook(self.state, settings), pci_ids.find(settings.paths.root, settings.pci_ids)[1]
+        self._tracker = Tracker(self.state, self._book, products, config, settings.node_name)
+
+    @property
+    def cards(self) -> Cards:
+        return self._tracker.assess()
+
+    def tell(self, *observations: Observation) -> None:
+        self._tracker.advance(*observations)
+
+    async def taken(self) -> Self:
+        for _ in range(_MAX_LOOKS):
+            self.tell(Scanned(snapshot := await self.scanner.scan(), self.scanner.read_at))
+            if not snapshot.in_doubt:
+                break
+            await asyncio.sleep(_LOOK_AGAIN)
+        return self
+
+    async def ask_kubelet(self) -> None:
+        """Only pod-resources knows pods by name, and the claims of other drivers."""
+        await PodResources(self._settings.pod_resources_socket, None, self._book.kubelet).ask(float("inf"))
+        self.tell()
+
+    def read_kernel_log(self) -> SourceState:
+        incidents = IncidentQueue(self._tracker, lambda: None)
+        log = KernelLog(self._settings.paths, incidents.from_log)
+        log.maintain()
+        incidents.take_subjects()
+        self.tell(*incidents.take_ready(log.readable, lambda _: set(), {}))
+        return log.source_state
+
+    async def ask_writer(self, card: str, steps: Sequence[Step] = ()) -> Outcome:
+        """Whether the card is free for these steps. With none, it is surveyed."""
+        settings, config = self._settings, self._tracker.config
+        order = order_for(settings, config, self.state, card, steps, only_read=True)
+        is_changing = any(work.active for work in self.state.boot.work.values())
+        if is_changing or OperatorWatch(settings.paths, settings.driver_root).at_work():
+            order = replace(order, library=None)  # any user of NVML makes sriov-manage fail
+        return await give(
+            writer(settings.state_dir, "survey.lock"), order, config.timings.nvml_deadline, lambda _: None
+        )
+
+    async def planner(self) -> Planner:
+        """One that has asked each card with a rule for vGPUs what it can give."""
+        planner = Planner(self._settings, self.cards)
+        for card, target in planner.targets().items():
+            if planner.needs_survey(card, target) and not planner.why_left_alone(card):
+                self.tell(planner.take_survey(card, await self.ask_writer(card)))
+                planner.cards = self.cards
+        return planner
+
+    async def poll_nvml(self) -> SourceState:
+        settings, config = self._settings, self._tracker.config
+        gpus = tuple(gpu for card in self.cards.by_address.values() for gpu in card.found.for_nvml)
+        use = NvmlUse(gpus, settings.paths.root, settings.driver_root, 0, config.timings.nvml_deadline)
+        if config.nvml == "off" or self.state.nvml_paused:
+            return SourceState("nvml", "off", "it is paused or turned off")
+        if not use.gpus:
+            return SourceState("nvml", "idle")
+        library = use.library()
+        if library is None:
+            return SourceState("nvml", "reduced", use.no_library())
+        if why := Quiet(settings.paths, settings.driver_root).why_wait(0):
+            return SourceState("nvml", "reduced", why, LEFT_ALONE)
+        slot = client.nvml_helper(settings.state_dir, "poll")
+        readings: list[Reading] = []
         problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
-    for reading in readings:
-        engine.take_reading(reading)
-    return SourceState("nvml", "reduced" if problem else "working", str(problem or ""), code_of(problem))
+        if any(reading.outcome == "no-handle" for reading in readings):  # that counts the second time
+            problem = await client.poll(slot, library, use.gpus, use.deadline, readings.append)
+        self.tell(*map(Polled, readings))
+        return SourceState("nvml", "reduced" if problem else "working", str(problem or ""), code_of(problem))

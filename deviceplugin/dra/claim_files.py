@@ -20,15 +20,15 @@ class ClaimFiles:
 
     def __init__(self, cdi_dir: Path, driver: str, pool: str) -> None:
         self._cdi_dir = cdi_dir
-        self._driver = driver
-        self._pool = pool
+        self.driver = driver
+        self.pool = pool
 
     def cdi_id(self, uid: str, device: PreparedDevice) -> str:
         """With the claim's UID, because runtimes cache specs."""
-        return f"{self._driver}/device={uid}-{device.name}"
+        return f"{self.driver}/device={uid}-{device.name}"
 
     def write(self, uid: str, claim: PreparedClaim) -> None:
-        directory = self._cdi_dir / self._driver / uid
+        directory = self._cdi_dir / self.driver / uid
         directory.mkdir(parents=True, exist_ok=True)
         for request in {device.request for device in claim.devices}:
             files.write_atomically(path := directory / f"{request}.json", self._metadata(uid, claim, request), 0o644)
@@ -43,15 +43,25 @@ class ClaimFiles:
             }
             for device in claim.devices
         ]
-        spec = {"cdiVersion": "0.5.0", "kind": f"{self._driver}/device", "devices": devices}
+        spec = {"cdiVersion": "0.5.0", "kind": f"{self.driver}/device", "devices": devices}
         files.write_atomically(self._spec(uid), json.dumps(spec).encode(), 0o644)
 
-    def remove(self, uid: str) -> None:
+    def probe(self) -> None:
+        """Raises OSError if a claim's files could not be written."""
+        (directory := self._cdi_dir / self.driver).mkdir(parents=True, exist_ok=True)
+        files.write_atomically(directory / "probe", b"\n")
+        files.remove(directory / "probe")
+
+    def revoke(self, uid: str) -> None:
+        """No further container can start with the claim. One that runs keeps its mounts."""
         files.remove(self._spec(uid))
-        shutil.rmtree(self._cdi_dir / self._driver / uid, ignore_errors=True)
+
+    def remove(self, uid: str) -> None:
+        self.revoke(uid)
+        shutil.rmtree(self._cdi_dir / self.driver / uid, ignore_errors=True)
 
     def _spec(self, uid: str) -> Path:
-        return self._cdi_dir / f"{self._driver}-{uid}.json"
+        return self._cdi_dir / f"{self.driver}-{uid}.json"
 
     def _mount(self, directory: Path, claim: PreparedClaim, request: str) -> dict[str, object]:
         home = (
@@ -59,13 +69,13 @@ class ClaimFiles:
         )
         return {
             "hostPath": str(directory / f"{request}.json"),
-            "containerPath": f"{_IN_CONTAINER}/{home}/{request}/{self._driver}-metadata.json",
+            "containerPath": f"{_IN_CONTAINER}/{home}/{request}/{self.driver}-metadata.json",
             "options": ["ro", "bind"],
         }
 
     def _metadata(self, uid: str, claim: PreparedClaim, request: str) -> bytes:
         devices = [
-            {"driver": self._driver, "pool": self._pool, "name": device.name, "attributes": device.attributes}
+            {"driver": self.driver, "pool": self.pool, "name": device.name, "attributes": device.attributes}
             for device in claim.devices
             if device.request == request
         ]

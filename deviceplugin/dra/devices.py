@@ -1,49 +1,52 @@
-"""A card's devices as DRA knows them. Their health is the card record's, with no check of its own."""
+"""A card's devices as DRA knows them. Their health is the card's, with no check of its own."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Mapping
 
+from deviceplugin.api import reasons
 from deviceplugin.api.status import Kind
-from deviceplugin.cards.record import Card
-from deviceplugin.config.pools import Pools
+from deviceplugin.cards.card import Card, Verdict
 from deviceplugin.health.finding import Finding
-from deviceplugin.host.device import COMPANION_CLASSES, Device
+from deviceplugin.holders.claims import dra_name
+from deviceplugin.host.device import COMPANION_CLASSES
 from deviceplugin.host.snapshot import NVSWITCH_CLASS
 
 Attributes = dict[str, dict[str, str | int]]
 
+FOLLOWS = "sharesGroupWith"
 _STANDARD = "resource.kubernetes.io/"
 _MAX_TEXT = 64  # bytes
 _CLASSES = {**COMPANION_CLASSES, NVSWITCH_CLASS: "nvswitch"}
 
 
-class Served(NamedTuple):
-    """One device of a card that is on DRA's side."""
-
-    device: Device
-    attributes: Attributes
-    findings: tuple[Finding, ...]
-
-    def faults(self, held: bool) -> list[Finding]:
-        return [found for found in self.findings if found.withdraws(held)]
+def stands_against_claims(obstacle: Finding, card: Card) -> bool:
+    """Planned work waits for a claim that the scheduler has already allocated, because it cannot go elsewhere."""
+    return card.in_write or obstacle.reason not in (reasons.CHANGING_SIDES, reasons.PROVISIONING)
 
 
-def name_of(device: Device) -> str:
-    """A DNS label. A VF's has its type, so that an earlier allocation can never mean another profile."""
-    place = device.id.replace(":", "-").replace(".", "-")
-    if device.kind is Kind.SRIOV:
-        return f"vf-{place}-{device.vgpu_type_id}"
-    return f"mdev-{place}" if device.kind is Kind.MDEV else f"pci-{place}"
+def served(card: Card) -> dict[str, Verdict]:
+    """By the name in a slice."""
+    return {dra_name(verdict.device): verdict for verdict in card.verdicts.values() if verdict.over_dra}
 
 
-def served_by(card: Card, pools: Pools) -> Iterator[tuple[str, Served]]:
-    for device in card.devices.values():
-        if resource := pools.resource_of(device):
-            found = tuple(card.findings.get(device.id, ()))
-            yield name_of(device), Served(device, _attributes(device, card, resource), found)
+def offered(card: Card) -> dict[str, Attributes]:
+    """Even a held device leaves for a precaution, or the scheduler would hand it on before we heard of its release."""
+    verdicts = served(card).items() if card.over_dra else ()
+    return {name: attributes_of(own, card) for name, own in verdicts if not (own.obstacles or own.kept_name)}
 
 
-def _attributes(device: Device, card: Card, resource: str) -> Attributes:
+def marking_followers(devices: Mapping[str, Attributes]) -> dict[str, Attributes]:
+    """The scheduler knows nothing of IOMMU groups, so the usual class has only the first GPU of each."""
+    marked, first = dict(devices), dict[object, dict[str, str | int]]()
+    for name in sorted(name for name in devices if name.startswith("pci-")):
+        if (own := devices[name])["class"] == {"string": "gpu"} and "iommuGroup" in own:
+            address = own[f"{_STANDARD}pciBusID"]
+            if (leader := first.setdefault(own["iommuGroup"]["int"], address)) is not address:
+                marked[name] = own | {FOLLOWS: leader}
+    return marked
+
+
+def attributes_of(verdict: Verdict, card: Card) -> Attributes:
+    device, resource = verdict.device, verdict.resource
     values = {
         "mdevUUID" if device.kind is Kind.MDEV else f"{_STANDARD}pciBusID": device.id,
         f"{_STANDARD}pcieRoot": next((name for name in device.bridges if name.startswith("pci")), None),

@@ -1,107 +1,153 @@
-"""The DRA driver: the second subscriber to the card records."""
+"""The DRA driver: a subscriber to the cards, beside the device plugin."""
 
 import asyncio
+import contextlib
+import functools
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any
 
-from deviceplugin.allocation.gate import Gate
+from deviceplugin.api import reasons
 from deviceplugin.api.status import SourceState
-from deviceplugin.cards.observations import Moving, Obstructed
-from deviceplugin.cards.record import Card
+from deviceplugin.cards.card import Card, Cards
+from deviceplugin.cards.observations import Feedback, Observation, Sides
 from deviceplugin.config.settings import Settings
 from deviceplugin.dra.claim_files import ClaimFiles
-from deviceplugin.dra.devices import Served, served_by
-from deviceplugin.dra.holders import DraHolders
-from deviceplugin.dra.preparer import Parts, Preparer
+from deviceplugin.dra.devices import Attributes, marking_followers, offered, served
+from deviceplugin.dra.preparer import Preparer
 from deviceplugin.dra.publisher import NO_API, Publisher
 from deviceplugin.dra.server import Server
-from deviceplugin.dra.sides import Sides
-from deviceplugin.inventory.engine import Engine
-from deviceplugin.kubelet.contract import Meter
+from deviceplugin.dra.sides import SideKeeper
+from deviceplugin.handout.handout import Handout
+from deviceplugin.holders.claims import Claims, dra_name
+from deviceplugin.kube import Kube, KubeError
 from deviceplugin.logs import fields
+from deviceplugin.state.store import Store
 from deviceplugin.tasks import Supervisor
+from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import code_of
 
 _log = logging.getLogger(__name__)
+
 _KUBELET_DELETES_AFTER = 40.0  # its own wait is 30 s
 
 
-class Hooks(NamedTuple):
-    """What the driver needs of the daemon."""
-
-    reconsider: Callable[[], None]  # at once
-    reread: Callable[[str], None]
-    save: Callable[[], Awaitable[str | None]]
-
-
 class Driver:
-    """`before_listing` comes between advancing the cards and assessing them, and `changed` after."""
+    """`wishes` gives it its say in each pass, and `changed` the outcome."""
 
-    def __init__(self, settings: Settings, engine: Engine, meter: Meter, tasks: Supervisor, hooks: Hooks) -> None:
-        state, node = engine.state, settings.node_name or ""
-        # The kubelet ends a claim only through the driver that it names.
-        name = state.dra_driver = (state.dra_claims and state.dra_driver) or settings.dra_driver
-        self._engine = engine
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        claims: Claims,
+        handout: Handout,
+        kube: Kube,
+        feedback: Feedback,
+        telemetry: Telemetry,
+        tasks: Supervisor,
+    ) -> None:
+        self._no_api = settings.kube_api is False
+        self._store = store
+        self._claims = claims
+        self._kube = kube
+        self._feedback = feedback
         self._tasks = tasks
-        self._hooks = hooks
+        self._sides = SideKeeper(store.state, feedback)
+        self._said = Sides(self._sides.saved)
         self._has_stood_back = False
-        self._sides = Sides(engine)
-        self._holders = DraHolders(engine, name)
-        self._files = ClaimFiles(settings.cdi_dir, name, node)
-        self._served: dict[str, Served] = {}
-        self._by_card: dict[str, tuple[object, dict[str, Served]]] = {}
-        soon = asyncio.get_running_loop().call_soon_threadsafe
-        self._publisher = publisher = Publisher(name, settings, lambda: soon(hooks.reconsider), tasks)
-        parts = Parts(
-            name, node, lambda: self._served, lambda *key: publisher.api().claim(*key), hooks.reconsider, hooks.save
-        )
-        preparer = Preparer(engine, Gate(engine.node, settings.paths, hooks.reread), self._holders, self._files, parts)
+        self._reported: object = None
+        self._by_card: dict[str, tuple[Card, dict[str, Attributes], dict[str, str]]] = {}
+        self._files = ClaimFiles(settings.cdi_dir, claims.driver, settings.node_name or "")
+        self._publisher = publisher = Publisher(claims.driver, settings, kube, feedback)
+        self._preparer = Preparer(store.state, handout, feedback, self._files, self._fetch)
         registry = settings.kubelet_root / "plugins_registry"
-        self._server = Server((name, node), registry, preparer, self._files, meter, publisher.prompt)
+        self._server = Server(registry, self._preparer, self._files, telemetry, publisher.prompt)
         self._serving = tasks.start("dra", self._server.run)
+        if publisher.may_write:
+            tasks.start("dra-slices", publisher.keep_publishing)
+            tasks.start("dra-watch", publisher.keep_watching)
 
     @property
     def problem(self) -> str | None:
         """With its registration."""
         return self._server.problem
 
-    @property
-    def due_in(self) -> float | None:
-        return self._sides.due_in
-
-    def source_state(self) -> list[SourceState]:
-        state: Literal["reduced", "working"] = "reduced" if self.problem else "working"
-        return [SourceState("dra", state, str(self.problem or ""), code_of(self.problem)), self._publisher.source_state]
+    def source_states(self) -> list[SourceState]:
+        own = SourceState(
+            "dra", "reduced" if self.problem else "working", str(self.problem or ""), code_of(self.problem)
+        )
+        return [own, self._publisher.source_state]
 
     async def close(self) -> None:
         """The slices stay, for the next instance. The kubelet deletes them if none comes."""
         self._serving.cancel()
         await asyncio.wait([self._serving])
 
-    def before_listing(self) -> None:
-        engine = self._engine
-        for uid in self._holders.abandoned():
-            claim = engine.state.dra_claims[uid]
-            _log.info("a claim's pods have gone", extra=fields(claim=f"{claim.namespace}/{claim.name}"))
-            self._holders.drop(uid, (claim.namespace, claim.name))
-            self._files.remove(uid)
-        if (holders := self._holders.by_device()) != engine.dra_holders:
-            engine.dra_holders = holders
-            engine.advance()
-        publisher, no_api = self._publisher, self._settings.kube_api is False
-        engine.state.boot.container_runtime = publisher.runtime or engine.state.boot.container_runtime
-        if (moving := self._sides.move(publisher.listed_cards)) != engine.node.moving:
-            engine.node.advance(Moving(moving))
-        why = NO_API if no_api else publisher.no_cdi
-        if (obstructed := dict.fromkeys(engine.state.dra_cards, why) if why else {}) != engine.node.obstructed:
-            engine.node.advance(Obstructed(obstructed))
-        must_stand_back = not publisher.may_write and (no_api or not engine.config.dra)
+    def wishes(self, cards: Cards) -> list[Observation]:
+        boot, publisher = self._store.state.boot, self._publisher
+        boot.container_runtime = publisher.runtime or boot.container_runtime
+        for uid in self._claims.abandoned():
+            _log.info("a claim's pods have gone", extra=fields(claim=uid))
+            self._preparer.release(uid)
+            self._feedback.tell()
+        must_stand_back = not publisher.may_write and (self._no_api or not cards.config.dra)
         if must_stand_back and not self._has_stood_back:
-            serving = self._serving
-            self._serving = self._tasks.start("dra", lambda: self._stand_back(serving))
+            self._serving = self._tasks.start("dra", functools.partial(self._stand_back, self._serving))
         self._has_stood_back = must_stand_back
+        sides = self._sides.move(cards, lambda card: publisher.promise_on(card.address, _sound(card)))
+        on_dra = (card for card in cards.by_address.values() if card.address in self._sides.saved)
+        promised = {card.address: why for card in on_dra if (why := self._promise_on(card))}
+        said, self._said = self._said, sides._replace(promised=promised, obstacle=self._obstacle())
+        return [] if self._said == said else [self._said]
+
+    def _promise_on(self, card: Card) -> str | None:
+        """It matters only to a change, which first withholds the card and waits for its holders."""
+        sound = card.withheld and not card.holders.by_device and _sound(card)
+        return self._publisher.promise_on(card.address, sound) if sound else None
+
+    def _obstacle(self) -> str | None:
+        """Whatever would make every Prepare fail."""
+        if self._preparer.cannot_write:
+            with contextlib.suppress(OSError):
+                self._files.probe()
+                self._preparer.cannot_write = None
+        unsaved = self._store.problem or self._preparer.cannot_write
+        return (
+            NO_API if self._no_api else self._publisher.no_cdi or (unsaved and f"no claim can be recorded: {unsaved}")
+        )
+
+    def changed(self, cards: Cards) -> None:
+        # Until a podless claim has ended, Prepare would refuse its devices to the next.
+        podless = self._claims.podless()
+        if (basis := (cards, self._sides.saved, podless.keys())) == self._reported:
+            return
+        self._reported, earlier, self._by_card = basis, self._by_card, {}
+        for address in self._said.over_dra & cards.by_address.keys():
+            card, known = cards.by_address[address], earlier.get(address)
+            self._by_card[address] = known if known and known[0] is card else (card, offered(card), _health(card))
+        devices = {
+            name: own for key in self._sides.saved & self._by_card.keys() for name, own in self._by_card[key][1].items()
+        }
+        for key, holder in cards.holders.by_device.items() if podless else ():
+            if holder.claim in podless and key in cards.verdicts:
+                devices.pop(dra_name(cards.verdicts[key].device), None)
+        self._publisher.publish(marking_followers(devices))
+        health = {device.name: "gone: it has gone" for claim in self._claims.saved.values() for device in claim.devices}
+        self._server.report(health | {name: why for *_, own in self._by_card.values() for name, why in own.items()})
+        self._revoke_outdated(cards)
+
+    def _revoke_outdated(self, cards: Cards) -> None:
+        """Group numbers are reused, so a container that starts late must not get the node of a device that is gone."""
+        for uid, claim in self._claims.saved.items():
+            for device in claim.devices:
+                card = cards.by_address.get(device.card)
+                present = card.devices.get(device.id) if card else None
+                if not (card and card.found.unread) and not (present and f"/dev/vfio/{present.group}" in device.nodes):
+                    self._files.revoke(uid)
+
+    async def _fetch(self, namespace: str, name: str) -> dict[str, Any]:
+        if self._no_api:
+            raise KubeError(NO_API)
+        return await (await self._kube.client()).claim(namespace, name)
 
     async def _stand_back(self, serving: asyncio.Task[None]) -> None:
         """We have no right to the slices any more. The kubelet deletes those of a driver that stays away."""
@@ -110,20 +156,16 @@ class Driver:
         self._server.problem = "away for a moment, so that the kubelet deletes the ResourceSlices"
         await asyncio.sleep(_KUBELET_DELETES_AFTER)
         self._publisher.rest()
-        self._hooks.reconsider()
+        self._feedback.tell()
         await self._server.run()
 
-    def changed(self, cards: Mapping[str, Card]) -> None:
-        state, pools = self._engine.state, self._engine.node.pools
-        earlier, self._by_card = self._by_card, {}
-        for address in sorted(state.dra_cards & cards.keys()):
-            basis, known = (cards[address], pools), earlier.get(address)
-            self._by_card[address] = known if known and known[0] == basis else (basis, dict(served_by(*basis)))
-        self._served = served = {name: one for _, of_card in self._by_card.values() for name, one in of_card.items()}
-        # Even a held device leaves for a precaution, or the scheduler would hand it on before we heard of its release.
-        self._publisher.publish({name: one.attributes for name, one in served.items() if not one.faults(held=False)})
-        health = {device.name: "gone: it has gone" for claim in state.dra_claims.values() for device in claim.devices}
-        for name, one in served.items():
-            faults = one.faults(held=one.device.id in self._engine.dra_holders)
-            health[name] = "; ".join(found.for_tenants for found in faults)
-        self._server.report(health)
+
+def _sound(card: Card) -> set[str]:
+    """The names of the devices that a claim could be given, but for planned work."""
+    planned = (reasons.CHANGING_SIDES, reasons.PROVISIONING, reasons.UNDER_REPAIR)
+    return {name for name, own in served(card).items() if all(found.reason in planned for found in own.obstacles)}
+
+
+def _health(card: Card) -> dict[str, str]:
+    """By device name: what is wrong with it, or nothing."""
+    return {name: "; ".join(found.for_tenants for found in own.faults) for name, own in served(card).items()}

@@ -1,21 +1,26 @@
-"""Keeps the node's ResourceSlices true, from threads of its own, so that the API server delays nothing else."""
+"""Keeps the node's ResourceSlices true, and knows what the scheduler may still do with what they have said."""
 
-import threading
+import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Set
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+from deviceplugin.addresses import first_function
 from deviceplugin.api.status import SourceState
+from deviceplugin.cards.observations import Feedback
 from deviceplugin.config.settings import Settings
 from deviceplugin.dra.devices import Attributes
+from deviceplugin.dra.preparer import allocated_to
 from deviceplugin.dra.slices import Owner, writes_for
+from deviceplugin.holders.claims import device_of
 from deviceplugin.host.container_runtime import cdi_support
-from deviceplugin.tasks import Supervisor, on_own_thread
-from deviceplugin.text import cause
+from deviceplugin.kube import Kube, KubeError
+from deviceplugin.tasks import Prompt, backoff
+from deviceplugin.text import cause, some
 
 if TYPE_CHECKING:
-    from deviceplugin.dra.api import DraApi
+    from deviceplugin.kube.client import KubeClient
 
 NO_API = "the plugin runs with --no-kube-api, so it can publish no ResourceSlice"
 _SOURCE = "dra-slices"
@@ -24,38 +29,37 @@ _RESYNC_UNWATCHED = 10.0
 _FIRST_RETRY, _MAX_RETRY = 0.1, 10.0
 _SLOW = 2.0
 _REST = 0.05  # so that a card's vGPUs make few writes
+_SCHEDULING_TAKES = 5.0  # from a device leaving its slice until the last claim for it has been written
 
 
 class Publisher:
     """The kubelet deletes the slices at each of its starts, so they are watched."""
 
-    def __init__(self, driver: str, settings: Settings, on_news: Callable[[], object], tasks: Supervisor) -> None:
-        """`on_news` is called from a thread, when one of the public attributes may have changed."""
-        self._driver, self._node = driver, settings.node_name or ""
-        self._settings = settings
-        self._on_news = on_news
+    def __init__(self, driver: str, settings: Settings, kube: Kube, feedback: Feedback) -> None:
         self.runtime = ""
         self.no_cdi: str | None = None
         self.may_write = settings.kube_api is not False
-        self.listed_cards: frozenset[str] | None = None  # in the API server's slices; None if that is not known
-        self._resting = not self.may_write
+        self._driver = driver
+        self._settings = settings
+        self._kube = kube
+        self._feedback = feedback
         self._devices: Mapping[str, Attributes] | None = None
-        self._prompted, self._connecting = threading.Event(), threading.Lock()
-        self._api: DraApi | None = None
+        self._prompted = Prompt()
         self._owner: Owner | None = None
         self._problem: str | None = None
         self._watch_problem: str | None = None
         self._busy_since: float | None = None
-        if self.may_write:
-            tasks.start(_SOURCE, lambda: on_own_thread(_SOURCE, self._keep_publishing))
-            tasks.start("dra-watch", lambda: on_own_thread("dra-watch", self._keep_watching))
+        self._resting = not self.may_write
+        self._listed: Set[str] | None = None  # the cards in the API server's slices, if that is known
+        self._left_at: dict[str | None, float] = {}  # by card; under None, for those that this run has never listed
+        self._allocated: tuple[float, dict[str, set[str]]] = float("-inf"), {}  # when asked; devices by claim
+        self._wants_claims = False
 
     @property
     def source_state(self) -> SourceState:
         if self._resting:
             return SourceState(_SOURCE, "off", "the plugin may not write ResourceSlices")
-        since = self._busy_since
-        slow = "the API server is slow" if since and time.monotonic() > since + _SLOW else None
+        slow = "the API server is slow" if self._busy_since and time.monotonic() > self._busy_since + _SLOW else None
         if problem := self._problem or slow:
             return SourceState(
                 _SOURCE, "reduced", f"cannot publish ResourceSlices ({problem}); the scheduler's view is stale"
@@ -63,15 +67,6 @@ class Publisher:
         if self._watch_problem:
             return SourceState(_SOURCE, "reduced", f"cannot watch ResourceSlices ({self._watch_problem})")
         return SourceState(_SOURCE, "working" if self._owner else "idle")
-
-    def api(self) -> "DraApi":
-        from deviceplugin.dra.api import DraApi  # slow, so not on the way to the first list
-
-        if self._settings.kube_api is False:
-            raise PermissionError(NO_API)
-        with self._connecting:
-            self._api = self._api or DraApi(self._driver, self._node)
-            return self._api
 
     def publish(self, devices: Mapping[str, Attributes]) -> None:
         if devices != self._devices:
@@ -81,57 +76,92 @@ class Publisher:
 
     def rest(self) -> None:
         """The kubelet has deleted the slices that we could not. Nothing is tried until there is a device to publish."""
-        self._resting, self.listed_cards = True, frozenset()
+        self._resting, self._listed = True, frozenset()
 
     def prompt(self) -> None:
         self._prompted.set()
 
-    def _keep_publishing(self) -> None:
-        pause = _FIRST_RETRY
+    def promise_on(self, card: str, sound: Set[str]) -> str | None:
+        """Why a claim may yet come for the card. One counts only if all of its devices there are `sound`."""
+        if self._listed is None or card in self._listed:
+            return "its devices to leave the ResourceSlice"
+        if self._resting:
+            return None  # no claim could be fetched
+        (asked, claims), now = self._allocated, time.monotonic()
+        is_final_at = self._left_at.get(card, self._left_at[None]) + _SCHEDULING_TAKES
+        on_card = {name: {key for key in keys if self._card_of(key) == card} for name, keys in claims.items()}
+        waits = some(sorted(name for name, keys in on_card.items() if keys and keys <= sound))
+        if asked >= is_final_at and not waits:
+            return None
+        if (wait := max(is_final_at, asked + _SCHEDULING_TAKES) - now) > 0:
+            self._feedback.look_again_in(wait)
+        elif not self._wants_claims:
+            self._wants_claims = True
+            self.prompt()
+        return f"the claim {waits}" if waits else "any claim that the scheduler has just allocated"
+
+    def _card_of(self, name: str) -> str | None:
+        verdict = self._feedback.cards.verdicts.get(device_of(name))
+        return verdict.device.card if verdict else None
+
+    async def keep_publishing(self) -> None:
+        failures = 0
         while True:
-            soon = self._watch_problem or self.no_cdi
-            self._prompted.wait(pause if self._problem else _RESYNC_UNWATCHED if soon else _RESYNC)
-            self._prompted.clear()
+            rest = _RESYNC_UNWATCHED if self._watch_problem or self.no_cdi else _RESYNC
+            await self._prompted.sleep(backoff(failures, _FIRST_RETRY, _MAX_RETRY) if failures else rest)
             if self._resting:
                 continue
-            self._busy_since, before = time.monotonic(), self._news()
+            self._busy_since = time.monotonic()
             try:
-                self._sync()
-                self._problem, self.may_write, pause = None, True, _FIRST_RETRY
+                await self._sync(await self._kube.client())
+                self._problem, self.may_write, failures = None, True, 0
             except Exception as error:
                 # The Node may have been made anew, under another UID.
-                self._problem, self._owner, pause = cause(error)[:300], None, min(2 * pause, _MAX_RETRY)
-                self.may_write &= getattr(getattr(error, "status", None), "code", None) != HTTPStatus.FORBIDDEN
+                self._problem, self._owner, failures = cause(error)[:300], None, failures + 1
+                self.may_write &= not (isinstance(error, KubeError) and error.code == HTTPStatus.FORBIDDEN)
             self._busy_since = None
-            if self._news() != before:
-                self._on_news()
-            time.sleep(_REST)
+            self._feedback.tell()
+            await asyncio.sleep(_REST)
 
-    def _news(self) -> object:
-        return self.runtime, self.no_cdi, self.may_write, self.listed_cards
-
-    def _sync(self) -> None:
-        api, own = self.api(), self._settings
-        existing = api.slices()
+    async def _sync(self, client: "KubeClient") -> None:
+        own, existing = self._settings, await client.slices(self._driver)
         if self._owner is None or not existing:
-            uid, self.runtime = api.node()
-            self._owner = Owner(self._driver, self._node, uid)
+            node = await client.patch_node()
+            self.runtime = node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion", "")
+            self._owner = Owner(self._driver, client.node, node["metadata"]["uid"])
         cdi = cdi_support(self.runtime, own.paths, own.cdi_dir, own.runtime_config)
         self.no_cdi = cdi.evidence if cdi.works is False else None
-        if (devices := {} if self.no_cdi else self._devices) is not None:
-            cards = frozenset(str(attributes["physicalGpu"]["string"]) for attributes in devices.values())
-            # A write that fails may have been made all the same.
-            self.listed_cards = None if self.listed_cards is None else self.listed_cards | cards
-            api.write(writes_for(self._owner, devices, existing))
-            self.listed_cards = cards
+        if (devices := {} if self.no_cdi else self._devices) is None:
+            return
+        cards = {first_function(str(attributes["physicalGpu"]["string"])) for attributes in devices.values()}
+        # A write that fails may have been made all the same.
+        self._listed = None if self._listed is None else self._listed | cards
+        writes = await asyncio.to_thread(writes_for, self._owner, devices, existing)
+        for wanted in writes.put:
+            await client.put_slice(wanted)
+        for name in writes.delete:
+            await client.delete_slice(name)
+        self._left_at |= dict.fromkeys([None] if self._listed is None else self._listed - cards, time.monotonic())
+        self._left_at.setdefault(None, time.monotonic())
+        self._listed = cards
+        if self._wants_claims:
+            self._allocated, self._wants_claims = (time.monotonic(), await self._allocated_here(client)), False
 
-    def _keep_watching(self) -> None:
+    async def _allocated_here(self, client: "KubeClient") -> dict[str, set[str]]:
+        found = {}
+        async for claim in client.claims():
+            if names := {own["device"] for own in allocated_to(claim, self._driver) if own["pool"] == client.node}:
+                found[f"{claim['metadata']['namespace']}/{claim['metadata']['name']}"] = names
+        return found
+
+    async def keep_watching(self) -> None:
         while True:
             try:
-                for _ in () if self._resting else self.api().changes():
-                    self._watch_problem = None
-                    self.prompt()
+                if not self._resting:
+                    async for _ in (await self._kube.client()).slice_changes(self._driver):
+                        self._watch_problem = None
+                        self.prompt()
             except Exception as error:
                 self._watch_problem = cause(error)[:300] if self._devices else None
             self.prompt()
-            time.sleep(_RESYNC_UNWATCHED)
+            await asyncio.sleep(_RESYNC_UNWATCHED)

@@ -15,10 +15,11 @@ import grpc
 from deviceplugin import files
 from deviceplugin.dra.claim_files import ClaimFiles
 from deviceplugin.dra.preparer import Preparer
+from deviceplugin.handout.handout import Refused
 from deviceplugin.host import sysfs
 from deviceplugin.kubelet.api import dra_pb2, dra_pb2_grpc, drahealth_pb2, registration_pb2, registration_pb2_grpc
-from deviceplugin.kubelet.contract import Meter, Refused
 from deviceplugin.logs import fields
+from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import Coded, cause, printable
 
 _log = logging.getLogger(__name__)
@@ -35,18 +36,17 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
 
     def __init__(
         self,
-        names: tuple[str, str],
         registry: Path,
         preparer: Preparer,
         claim_files: ClaimFiles,
-        meter: Meter,
+        telemetry: Telemetry,
         on_registered: Callable[[], None],
     ) -> None:
-        self._driver, self._pool = names
+        self._driver, self._pool = claim_files.driver, claim_files.pool
         self._registry = registry
         self._preparer = preparer
         self._files = claim_files
-        self._meter = meter
+        self._telemetry = telemetry
         self._on_registered = on_registered
         self._health: Mapping[str, str] = {}
         self._health_changed = asyncio.Event()
@@ -111,7 +111,7 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
         started = time.perf_counter()
         # Shielded, so that a kubelet which gives up leaves no claim half recorded.
         answers = await asyncio.shield(asyncio.gather(*map(self._prepare, request.claims)))
-        self._meter.served("NodePrepareResources", time.perf_counter() - started)
+        self._telemetry.served("NodePrepareResources", time.perf_counter() - started)
         return dra_pb2.Prepared(claims={claim.uid: one for claim, one in zip(request.claims, answers, strict=True)})
 
     async def _prepare(self, claim: dra_pb2.Claim) -> dra_pb2.PreparedClaim:

@@ -1,92 +1,75 @@
-"""Which cards are served over DRA. The two ledgers know nothing of each other, so only a free card moves."""
+"""Which cards are served over DRA.
 
-import time
-from collections.abc import Mapping, Set
+The kubelet's two ledgers know nothing of each other. So a card leaves one side only when it is free there, and joins
+the other only once that has been saved.
+"""
 
+import asyncio
+from collections.abc import Callable
+
+from deviceplugin.api.saved import State
+from deviceplugin.cards.card import Card, Cards
 from deviceplugin.cards.devices import as_passthrough
-from deviceplugin.cards.node import Node
-from deviceplugin.inventory.engine import Engine
+from deviceplugin.cards.observations import Feedback, Noted, Sides
 
 DRA, DEVICE_PLUGIN = "DRA", "the device plugin"
-# A claim that was allocated just before its device left the slice can still be prepared for this long.
-_GRACE = 5.0
 
 
-class Sides:
+class SideKeeper:
     """Owns `dra_cards` in the saved state."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._node = engine.node
+    def __init__(self, state: State, feedback: Feedback) -> None:
+        self.saved = frozenset(state.dra_cards)
+        self._state = state
+        self._feedback = feedback
+        self._saving: asyncio.Task[None] | None = None
         self._basis: object = None
-        self._pools = engine.node.pools
         self._wishes: list[tuple[tuple[str, ...], bool]] = []
-        self._free_since: dict[tuple[str, ...], float] = {}
-        self.due_in: float | None = None
 
-    def move(self, in_slices: Set[str] | None) -> Mapping[str, str]:
-        """Moves what is free. Returns the cards that must wait, each with where it is going.
-
-        `in_slices` are the cards that the scheduler can still give out, or None if that is not known.
-        """
-        state, waiting, now = self._node.state, dict[str, str](), time.monotonic()
-        free_since, self._free_since, self.due_in = self._free_since, {}, None
-        for cards, to_dra in self._wished():
-            movers = [card for card in cards if (card in state.dra_cards) != to_dra]
-            has_left = to_dra or (in_slices is not None and in_slices.isdisjoint(cards))
-            if movers and has_left and self._is_free(cards, to_dra):
-                self._free_since[cards] = since = free_since.get(cards, now)
-                if to_dra or now >= since + _GRACE:
-                    self._put(movers, to_dra)
+    def move(self, cards: Cards, promise_on: Callable[[Card], str | None]) -> Sides:
+        """Moves what is free, and says what must wait."""
+        state, waiting = self._state, dict[str, str]()
+        claimed = {device.card for claim in state.dra_claims.values() for device in claim.devices}
+        held = (cards.verdicts.get(key) for key, holder in cards.holders.by_device.items() if holder.listed_as is None)
+        claimed |= {verdict.device.card for verdict in held if verdict}
+        # A claim shows a card's side even when the record of it has been lost.
+        wanted = (state.dra_cards & cards.by_address.keys()) | claimed
+        for group, to_dra in self._wished(cards):
+            if movers := [card for card in group if (card in wanted) != to_dra]:
+                own = [cards.by_address[card] for card in group]
+                if to_dra:
+                    holders = (holder for card in own for holder in card.holders.by_device.values())
+                    is_free = not cards.holders.unknown and all(holder.listed_as is None for holder in holders)
+                else:
+                    is_free = claimed.isdisjoint(group) and not any(card.over_dra and promise_on(card) for card in own)
+                if not is_free:
+                    waiting |= dict.fromkeys(group, DRA if to_dra else DEVICE_PLUGIN)
                     continue
-                self.due_in = min(since + _GRACE - now, self.due_in or _GRACE)
-            waiting |= dict.fromkeys(cards if movers else (), DRA if to_dra else DEVICE_PLUGIN)
-        state.dra_cards &= {*state.cards, *self._node.sightings, *self._claimed()}
-        return waiting
+                wanted = wanted.union(movers) if to_dra else wanted.difference(movers)
+                side = f"served over {DRA if to_dra else DEVICE_PLUGIN} from now on"
+                self._feedback.tell(*(Noted(card, "side", side) for card in movers))
+        state.dra_cards = wanted
+        if wanted != self.saved and (self._saving is None or self._saving.done()):
+            self._saving = asyncio.create_task(self._save(frozenset(wanted)))
+        return Sides(self.saved | wanted, dict.fromkeys(self.saved - wanted, DEVICE_PLUGIN) | waiting)
 
-    def _put(self, cards: list[str], to_dra: bool) -> None:
-        state = self._node.state
-        state.dra_cards = state.dra_cards.union(cards) if to_dra else state.dra_cards.difference(cards)
-        for card in cards:
-            self._node.history.note(card, "side", f"served over {DRA if to_dra else DEVICE_PLUGIN} from now on")
+    async def _save(self, cards: frozenset[str]) -> None:
+        if await self._feedback.save() is None:
+            self.saved = cards
+            self._feedback.tell()
 
-    def _is_free(self, cards: tuple[str, ...], to_dra: bool) -> bool:
-        """Of the side that it leaves."""
-        held = self._engine.holders_on(cards).values()
-        if to_dra:
-            return self._engine.claims.has_source and all(holder.source == "dra" for holder in held)
-        return not any(holder.source == "dra" for holder in held) and self._claimed().isdisjoint(cards)
-
-    def _claimed(self) -> set[str]:
-        return {device.card for claim in self._node.state.dra_claims.values() for device in claim.devices}
-
-    def _wished(self) -> list[tuple[tuple[str, ...], bool]]:
+    def _wished(self, cards: Cards) -> list[tuple[tuple[str, ...], bool]]:
         """The cards of one IOMMU group go together. Those whose side cannot be told stay put."""
-        node = self._node
-        if (basis := dict(node.sightings)) != self._basis or node.pools is not self._pools:
-            self._basis, self._pools, wishes = basis, node.pools, {}
-            for address, sighting in node.sightings.items():
-                whole = [as_passthrough(sighting.card, {})] if sighting.card else []
-                own = (one for one in sighting.devices.values() if not one.is_companion)
-                wish = node.pools.wants_dra([*whole, *own]) if whole else None
+        if (basis := (cards.pools, [card.found for card in cards.by_address.values()])) != self._basis:
+            self._basis, wishes = basis, {}
+            by_type = any(selector.vgpu_type for selector in cards.config.dra)
+            for address, card in cards.by_address.items():
+                own = (device for device in card.devices.values() if not device.is_companion)
+                wish = card.found.card and cards.pools.wants_dra([as_passthrough(card.found.card, {}), *own])
                 # A selector by vGPU type says nothing of a card whose vGPUs are yet to be made.
-                by_type = not sighting.devices and any(selector.vgpu_type for selector in node.config.dra)
-                wishes[address] = None if wish is False and by_type else wish
-            together = {cards: {wishes.get(card) for card in cards} for cards in _grouped(node)}
+                wishes[address] = None if wish is False and by_type and not card.devices else wish
+            together = {group: {wishes.get(card) for card in group} for group in map(cards.sharing, wishes)}
             self._wishes = [
-                (cards, True in said) for cards, said in together.items() if True in said or None not in said
+                (group, True in said) for group, said in together.items() if True in said or None not in said
             ]
         return self._wishes
-
-
-def _grouped(node: Node) -> set[tuple[str, ...]]:
-    members: dict[str, set[str]] = {}
-    for function in node.snapshot.functions.values():
-        if function.group:
-            members.setdefault(function.group, set()).add(function.card)
-    joined = {card: {card} for card in node.sightings}
-    for cards in members.values():
-        if len(cards) > 1:
-            whole = set().union(*(joined.get(card, ()) for card in cards))
-            joined |= dict.fromkeys(whole, whole)
-    return {tuple(sorted(cards)) for cards in joined.values()}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from deviceplugin.dra.devices import Attributes
+from deviceplugin.dra.devices import FOLLOWS, Attributes
 
 _PER_SLICE = 128
 _MAX_NODE_NAME = 180
@@ -50,7 +50,9 @@ def writes_for(owner: Owner, devices: Mapping[str, Attributes], existing: Sequen
         pool["generation"] = generation + 1
     put = []
     for name, content in contents.items():
-        listed_devices = [{"name": device, "attributes": devices[device]} for device in sorted(content)]
+        # The scheduler takes the first that fits, so even another class reaches a group's second GPU last.
+        content.sort(key=lambda device: (FOLLOWS in devices[device], device))
+        listed_devices = [{"name": device, "attributes": devices[device]} for device in content]
         spec = {"driver": owner.driver, "nodeName": owner.node, "pool": pool, "devices": listed_devices}
         if name not in there or {"devices": [], **there[name]["spec"]} != spec:
             put.append(_slice(owner, there[name]["metadata"] if name in there else {"name": name}, spec))

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
 
-from deviceplugin.api.reasons import CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED, Action, Severity
 from deviceplugin.api.results import Group, Result
 from deviceplugin.api.status import Rule, Stage, Status
 from deviceplugin.fleet.poll import Answer
@@ -41,17 +39,10 @@ def from_statuses(answers: Sequence[Answer], wanted: Filter) -> Iterator[tuple[s
 
 def _of_node(status: Status, wanted: Filter) -> Iterator[Result]:
     cards = wanted.cards(status)
-    findings = [found for _, device in wanted.devices(status) for found in device.findings]
-    for found in status.not_offered:
-        is_grave = found.severity is Severity.UNHEALTHY or found.reason in (CARD_IDLE, LABELS_UNKNOWN, NOT_AS_DECLARED)
+    notices = [found for found in status.not_offered if cards is None or found.subject in cards]
+    for found in (*notices, *(found for _, device in wanted.devices(status) for found in device.findings)):
         # A node with no GPU at all is no news in a fleet.
-        is_news = not found.planned and found.action != Action.NONE and bool(status.cards or is_grave)
-        if is_news and (cards is None or found.subject in cards):
-            outcome: Literal["problem", "ok"] = "problem" if is_grave else "ok"
-            yield Result(found.reason, outcome, found.message, advice=found.remedy, warning=not is_grave)
-    for found in findings:
-        if not found.planned and found.action != Action.NONE:
-            warns = found.severity is not Severity.UNHEALTHY
+        if (warns := found.gravity == "warning" and bool(status.cards)) or found.gravity == "problem":
             yield Result(found.reason, "ok" if warns else "problem", found.message, advice=found.remedy, warning=warns)
     for card in status.cards:
         if card.provisioning and card.provisioning.stage is Stage.WAITING and (cards is None or card.address in cards):

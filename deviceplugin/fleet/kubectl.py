@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import httpx2
 import msgspec
 
-from deviceplugin.host.orphan import die_with_parent
+from deviceplugin.host.child import die_with_parent
 from deviceplugin.text import cause, printable
 
 _T = TypeVar("_T")

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from deviceplugin.api import reasons
 from deviceplugin.api.reasons import CORDONED, REASONS, Action, Nature, Severity, remedy_of
 
 
@@ -21,6 +22,9 @@ class Finding(Struct, frozen=True):
     def withdraws(self, held: bool) -> bool:
         """A precaution never touches a working VM."""
         return self.severity is Severity.UNHEALTHY and not (held and REASONS[self.reason].nature is Nature.PRECAUTION)
+
+    def is_problem(self, planned: bool) -> bool:
+        return reasons.gravity(self.reason, self.severity, self.action, planned) == "problem"
 
     @property
     def is_hardware_failure(self) -> bool:

@@ -58,29 +58,16 @@ class Ledger:
         found = {fault.reason for fault in boot.faults if fault.subject == subject}
         if any(record.subject == subject and record.holds for record in boot.flapping):
             found.add(reasons.HELD_DOWN)
-        if (tries := boot.repairs.get(subject)) and tries.count:
-            found.add("repair tries")
-        if (work := boot.work.get(subject)) and (work.problem or work.undone):
-            found.add("provisioning tries")
         return found
 
-    def clear(self, subject: str) -> set[str]:
-        """The operator's word. Returns what was forgotten.
-
-        The error counters' baseline stays, or old errors would be news again.
-        """
-        forgotten = self.clearable(subject)
+    def clear(self, subject: str) -> None:
+        """The operator's word. The error counters' baseline stays, or old errors would be news again."""
         self.drop(subject)
         self.forget_past(subject)
-        return forgotten
 
     def forget_past(self, subject: str) -> None:
         """What outlasts a removal, and so must not pass to another card in the same slot."""
         boot = self.boot
-        if tries := boot.repairs.get(subject):
-            tries.count, tries.next_at = 0, 0.0
-        if (work := boot.work.get(subject)) and not work.active:
-            del boot.work[subject]
         self.boot.failed_vgpus.pop(subject, None)
         boot.link_widths.pop(subject, None)
         boot.flapping = [record for record in boot.flapping if record.subject != subject]

@@ -43,6 +43,8 @@ def cdi_support(runtime: str, paths: HostPaths, spec_dir: Path, config_dir: Path
         return Cdi(False, f"by {source}, {name} reads CDI files from {', '.join(spec_dirs)}, not {cdi_dir}", advice)
     advice = "To have its configuration checked, set the chart's runtimeConfigDir, or --runtime-config."
     if name == "containerd" and version < (2,) and not settings.get("enable_cdi"):
+        if config_dir and source:
+            return Cdi(False, f"{source} leaves CDI off", "Set enable_cdi = true for its CRI plugin, and restart it.")
         return Cdi(None, f"{runtime} has CDI off by default", advice)
     if source:
         return Cdi(True, f"{runtime} reads {cdi_dir}")

@@ -10,6 +10,9 @@ import subprocess
 import sys
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
 
 from deviceplugin.files import is_absence
 from deviceplugin.logs import fields
@@ -70,22 +73,24 @@ class Helper:
         if self._process:
             self._process.kill()
 
-    async def lines(self, arguments: Sequence[str], deadline: float | None) -> AsyncGenerator[bytes]:
-        """Yields the child's output. It is killed if silent for `deadline`, or when the caller stops."""
-        process = self._start(arguments)
+    async def answers(self, arguments: Sequence[str], kind: Any, deadline: float) -> AsyncGenerator[Any]:
+        """The child is killed if it is silent for `deadline`, or when the caller stops."""
+        process, answers = self._start(arguments)
         reader = asyncio.StreamReader(limit=_MAX_LINE)
         errors, transports = _Tail(), []
         try:
-            for protocol, pipe in ((asyncio.StreamReaderProtocol(reader), process.stdout), (errors, process.stderr)):
+            for protocol, pipe in ((asyncio.StreamReaderProtocol(reader), answers), (errors, process.stderr)):
                 transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda p=protocol: p, pipe)  # type: ignore[misc]
                 transports.append(transport)
             while line := await asyncio.wait_for(reader.readline(), deadline):
-                yield line
+                yield msgspec.json.decode(line, type=kind)
             await self._exit()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(errors.closed.wait(), _EXIT_WAIT)
         except TimeoutError:
             raise HelperError(f"gave no answer in {deadline:g} s") from None
+        except msgspec.DecodeError:
+            raise HelperError("ended in the middle of an answer") from None
         finally:
             process.kill()
             for transport in transports:
@@ -107,24 +112,27 @@ class Helper:
                 while self.busy:
                     await asyncio.sleep(0.01)
 
-    def _start(self, arguments: Sequence[str]) -> subprocess.Popen[bytes]:
+    def _start(self, arguments: Sequence[str]) -> tuple[subprocess.Popen[bytes], BinaryIO]:
+        """It answers on a pipe of its own, because NVML prints to standard output."""
         if self.busy:
             raise StillRunning("is still stuck")
-        locks = self._take_lock()
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", self._module, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=locks,
-            )
-        except OSError as error:
-            raise HelperError(f"could not start: {error}") from error
-        finally:
-            for lock in locks:
-                os.close(lock)
-        return self._process
+        with contextlib.ExitStack() as its_own:
+            for lock in (locks := self._take_lock()):
+                its_own.callback(os.close, lock)
+            try:
+                ours, theirs = os.pipe()
+                its_own.callback(os.close, theirs)
+                answers = open(ours, "rb", buffering=0)  # noqa: SIM115 - its transport closes it
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", self._module, str(theirs), *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.PIPE,
+                    pass_fds=[*locks, theirs],
+                )
+            except OSError as error:
+                raise HelperError(f"could not start: {error}") from error
+        return self._process, answers
 
     def _take_lock(self) -> list[int]:
         try:

@@ -18,9 +18,9 @@ USUAL_PLACES = (
     "pci.ids",
 )
 _MAX_SIZE = 32 << 20
-_VENDOR = re.compile(rb"\n10de[ \t]", re.IGNORECASE)
-_NEXT_VENDOR = re.compile(rb"\n[^\s#]")
-_DEVICE = re.compile(rb"^\t([0-9a-fA-F]{4})[ \t]+(\S[^\n]*)", re.MULTILINE)
+_VENDOR = re.compile(r"\n10de[ \t]", re.IGNORECASE)
+_NEXT_VENDOR = re.compile(r"\n[^\s#]")
+_DEVICE = re.compile(r"^\t([0-9a-fA-F]{4})[ \t]+(\S[^\n]*)", re.MULTILINE)
 
 
 class PciIdsError(Exception):
@@ -32,13 +32,13 @@ class _NoNames(PciIdsError):
 
 
 def parse(content: bytes) -> dict[str, str]:
-    content = b"\n" + content.removeprefix(b"\xef\xbb\xbf")
-    vendor = _VENDOR.search(content)
+    text = "\n" + content.decode("utf-8-sig", errors="replace")
+    vendor = _VENDOR.search(text)
     if not vendor:
         return {}
-    following = _NEXT_VENDOR.search(content, vendor.end())
-    section = content[vendor.end() : following.start() if following else None]
-    return {pci_id.decode().lower(): name.decode(errors="replace").strip() for pci_id, name in _DEVICE.findall(section)}
+    following = _NEXT_VENDOR.search(text, vendor.end())
+    section = text[vendor.end() : following.start() if following else None]
+    return {pci_id.lower(): name.strip() for pci_id, name in _DEVICE.findall(section)}
 
 
 def load(path: Path) -> dict[str, str]:

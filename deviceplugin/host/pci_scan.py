@@ -136,8 +136,10 @@ class PciScanner:
         passthrough = sysfs.is_vfio_driver(driver)
         enabled = driver is None and bool(self._attributes(function.address).number_if_present("enable"))
         for_vms = passthrough or function.vgpu_type or enabled
-        members = sysfs.group_members(self._groups, group) if group and for_vms else []
-        blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and members else ()
+        # With no driver it leaves its group fit for a VM, which may hold another member.
+        is_harmless = not function.physfn and driver in (None, *sysfs.HARMLESS_DRIVERS)
+        members = sysfs.group_members(self._groups, group) if group and (for_vms or is_harmless) else []
+        blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and for_vms else ()
         if members == [function.address]:
             self._quick_check.alone.add(function.address)
         else:

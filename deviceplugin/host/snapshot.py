@@ -60,7 +60,7 @@ class Function(Struct, frozen=True, gc=False):
     mig_instance: int | None = None
     vitals: Vitals = Vitals()
     trouble: Trouble | None = None
-    # These two are read only for a function that a VM could be given.
+    # These two are read only for a function whose group a VM could have.
     mates: tuple[str, ...] = ()  # the other members of its IOMMU group
     direct_regions: tuple[str, ...] = ()  # that the firmware wants mapped 1:1 for the group
     still_enabled: bool = False  # with no driver, as while an unbind waits for the VM that has it open

@@ -13,7 +13,7 @@ from deviceplugin.files import exists, is_absence, unless_absent
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.text import storable
 
-_HARMLESS_DRIVERS = frozenset({"pci-stub", "pcieport"})
+HARMLESS_DRIVERS = frozenset({"pci-stub", "pcieport"})
 _VFIO_DRIVER = re.compile(r"(.*[-_])?vfio[-_]pci")
 
 
@@ -94,7 +94,7 @@ def group_blockers(
     blockers = []
     for member in listed or group_members(groups_dir, group):
         driver = link_name(f"{members}/{member}/driver") if member != device else None
-        if not driver or driver in _HARMLESS_DRIVERS or is_vfio_driver(driver):
+        if not driver or driver in HARMLESS_DRIVERS or is_vfio_driver(driver):
             continue
         # NVIDIA's vGPU driver leaves DMA to VFIO, so to the kernel a VF's own card is no blocker.
         if driver == NVIDIA_DRIVER and member == link_name(f"{members}/{device}/physfn"):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from deviceplugin.api.status import SourceState
+from deviceplugin.tasks import backoff
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Uevents:
     def __init__(self, on_event: Callable[[Uevent | None], None]) -> None:
         self._on_event = on_event
         self._monitor: Any = None
-        self._retry_at = self._back_off = 0.0
+        self._retry_at, self._failures = 0.0, 0
         self.source_state = SourceState("uevents", "idle")
 
     def maintain(self) -> None:
@@ -49,7 +50,7 @@ class Uevents:
         except (ImportError, OSError) as error:
             self._report_down(error)
         else:
-            self._monitor, self._back_off = monitor, 0.0
+            self._monitor, self._failures = monitor, 0
             self.source_state = SourceState("uevents", "working")
 
     def _drain(self) -> None:
@@ -76,7 +77,7 @@ class Uevents:
 
     def _report_down(self, error: Exception) -> None:
         # Looking for a libudev that is not there starts several programs.
-        self._back_off = min(max(2 * self._back_off, _FIRST_RETRY), _MAX_RETRY)
-        self._retry_at = time.monotonic() + self._back_off
+        self._retry_at = time.monotonic() + backoff(self._failures, _FIRST_RETRY, _MAX_RETRY)
+        self._failures += 1
         detail = f"no kernel events ({cause(error)}); changes are seen by the periodic check"
         self.source_state = SourceState("uevents", "reduced", detail)

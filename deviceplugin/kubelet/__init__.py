@@ -1,1 +1,1 @@
-"""The kubelet's protocols and files. Nothing here knows what a GPU is."""
+"""The kubelet's wire formats, its sockets, and the lock on its plugin directory."""

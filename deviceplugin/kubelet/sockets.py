@@ -9,6 +9,10 @@ from pathlib import Path
 
 from deviceplugin.files import accepts_connections, exists, remove
 
+KUBELET_SOCKET = "kubelet.sock"
+OTHER_PLUGIN = "other-plugin"  # the code of an endpoint's problem
+# Channels to one path would otherwise share a connection's back-off.
+PRIVATE_CHANNEL = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
 _OURS = re.compile(r"gpudp-[0-9a-f]{8}-[0-9a-f]{8}\.sock")
 
 

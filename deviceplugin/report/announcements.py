@@ -6,9 +6,9 @@ from typing import NamedTuple
 from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Action, Severity
 from deviceplugin.api.status import Identity
+from deviceplugin.cards.card import Cards, Verdict
 from deviceplugin.health.finding import Finding
-from deviceplugin.model import Inventory, Offer
-from deviceplugin.report.changes import Transition
+from deviceplugin.report.log import Transition
 from deviceplugin.text import printable, some
 
 _MAX_MESSAGE = 1000
@@ -43,21 +43,21 @@ class Condition(NamedTuple):
     message: str
 
 
-def topics(transitions: Iterable[Transition]) -> Iterable[tuple[Topic, Offer]]:
-    for offer, _ in transitions:
-        yield Topic(offer.device.gpu, offer.healthy), offer
-        held = offer.holder
+def topics(transitions: Iterable[Transition]) -> Iterable[tuple[Topic, Verdict]]:
+    for verdict, _ in transitions:
+        yield Topic(verdict.device.gpu, verdict.healthy), verdict
+        held = verdict.holder
         if held and held.pod:
-            yield Topic(offer.device.gpu, offer.healthy, held.namespace, held.pod, held.pod_uid), offer
+            yield Topic(verdict.device.gpu, verdict.healthy, held.namespace, held.pod, held.pod_uid), verdict
 
 
-def event(topic: Topic, offers: Iterable[Offer], identity: Identity | None = None) -> Event:
-    ordered = sorted(offers, key=lambda offer: (not offer.failures, offer.device.id))
-    first, names = ordered[0], some(sorted({offer.resource for offer in ordered}))
+def event(topic: Topic, verdicts: Iterable[Verdict], identity: Identity | None = None) -> Event:
+    ordered = sorted(verdicts, key=lambda verdict: (not verdict.failures, verdict.device.id))
+    first, names = ordered[0], some(sorted({verdict.reported_as for verdict in ordered}))
     what = f"{first.device.id} ({names}) is"
     if len(ordered) > 1:
         what = f"{len(ordered)} devices of GPU {topic.gpu} ({names}) are"
-    holders = some(sorted({offer.holder.name for offer in ordered if offer.holder}))
+    holders = some(sorted({verdict.holder.name for verdict in ordered if verdict.holder}))
     whose = (f" Held by {holders}." if holders else "") + (f" Card: {identity.summary}." if identity else "")
     if topic.healthy:
         return Event(topic, "Normal", "GPUHealthy", _fit(f"{what} Healthy again.{whose}"))
@@ -67,16 +67,14 @@ def event(topic: Topic, offers: Iterable[Offer], identity: Identity | None = Non
     return Event(topic, kind, "GPUUnhealthy", _fit(f"{what} Unhealthy: {why}.{whose}{advice}"))
 
 
-def card_events(inventory: Inventory) -> set[Event]:
+def card_events(cards: Cards) -> set[Event]:
     """What stands against cards that have no listed device to speak for them, and the news of a swap."""
-    problems = inventory.card_problems
-    listed = {offer.device.card for offer in inventory.offers.values()} if problems else set()
+    problems = cards.card_problems
+    listed = {verdict.device.card for verdict in cards.verdicts.values()} if problems else set()
     told = [("Warning", one) for one in problems if one.subject not in listed or one.reason == reasons.NOT_AS_DECLARED]
-    told += [("Normal", one) for one in inventory.notices if one.reason == reasons.CARD_REPLACED]
+    told += [("Normal", one) for one in cards.notices if one.reason == reasons.CARD_REPLACED]
     return {
-        Event(
-            Topic(one.subject, False), kind, _CARD_EVENTS.get(one.reason, "GPUUnhealthy"), _fit(_said(one, inventory))
-        )
+        Event(Topic(one.subject, False), kind, _CARD_EVENTS.get(one.reason, "GPUUnhealthy"), _fit(_said(one, cards)))
         for kind, one in told
     }
 
@@ -90,27 +88,29 @@ def bad_config(problem: str, outcome: str) -> Event:
     return Event(Topic("", False), "Warning", "GPUPluginConfigInvalid", _fit(f"{outcome}: {problem}"))
 
 
-def _said(notice: Finding, inventory: Inventory) -> str:
-    identity = None if notice.reason in _CARD_EVENTS else inventory.identities.get(notice.subject)
+def _said(notice: Finding, cards: Cards) -> str:
+    identity = None if notice.reason in _CARD_EVENTS else cards.identity_of(notice.subject)
     return f"{notice.reason}: {notice.message}.{f' Card: {identity.summary}.' if identity else ''} {notice.remedy}"
 
 
-def condition(inventory: Inventory) -> Condition:
-    offers = inventory.offers.values()
-    failed = [(offer.device.gpu, offer.failures[0]) for offer in offers if not offer.healthy and offer.failures]
-    cards = [(one.subject, one) for one in inventory.card_problems if one.severity is Severity.UNHEALTHY]
-    causes = some(sorted({f"{gpu} ({fault.reason})" for gpu, fault in (*failed, *cards)}), limit=8)
+def condition(cards: Cards) -> Condition:
+    verdicts = cards.verdicts.values()
+    failed = [
+        (verdict.device.gpu, verdict.failures[0]) for verdict in verdicts if not verdict.healthy and verdict.failures
+    ]
+    idle = [(one.subject, one) for one in cards.card_problems if one.severity is Severity.UNHEALTHY]
+    causes = some(sorted({f"{gpu} ({fault.reason})" for gpu, fault in (*failed, *idle)}), limit=8)
     if failed:
         return Condition(
-            False, "DevicesUnhealthy", _fit(f"{len(failed)} of {len(offers)} devices have failed: {causes}")
+            False, "DevicesUnhealthy", _fit(f"{len(failed)} of {len(verdicts)} devices have failed: {causes}")
         )
-    if cards:
-        reason = "CardsMissing" if any(one.reason == reasons.CARD_MISSING for _, one in cards) else "CardsUnhealthy"
+    if idle:
+        reason = "CardsMissing" if any(one.reason == reasons.CARD_MISSING for _, one in idle) else "CardsUnhealthy"
         return Condition(False, reason, _fit(f"Missing or failed, with nothing offered: {causes}"))
-    if not offers:
-        why = some(notice.message for notice in inventory.notices)
+    if not verdicts:
+        why = some(notice.message for notice in cards.notices)
         return Condition(True, "NoDevices", _fit(f"No device is offered: {why}"))
-    return Condition(True, "DevicesHealthy", f"None of the {len(offers)} devices has failed")
+    return Condition(True, "DevicesHealthy", f"None of the {len(verdicts)} devices has failed")
 
 
 def _fit(message: str) -> str:

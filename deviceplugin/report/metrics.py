@@ -1,8 +1,8 @@
-"""Prometheus metrics. Series of devices are made from the inventory at each scrape, and so go with them."""
+"""Prometheus metrics. Series of devices are made from the cards at each scrape, and so go with them."""
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import prometheus_client as prometheus
@@ -11,10 +11,9 @@ from prometheus_client.registry import Collector
 
 from deviceplugin import __version__
 from deviceplugin.api.status import Identity, SourceState
-from deviceplugin.cards.record import Card
-from deviceplugin.model import Holder, Inventory
-from deviceplugin.report.changes import Transition
-from deviceplugin.report.telemetry import Telemetry
+from deviceplugin.cards.card import Cards
+from deviceplugin.holders.holder import Holder
+from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import printable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -29,12 +28,11 @@ _Rows = Iterable[tuple[Sequence[object], float]]
 class View(NamedTuple):
     """What a scrape shows. It is immutable, so that it can be rendered off the loop."""
 
-    inventory: Inventory
+    cards: Cards
     registration: Mapping[str, str | None]
     sources: Sequence[SourceState]
     xids: Mapping[tuple[str, int], int]
-    cards: Mapping[str, Card] = {}
-    counts: Mapping[str, Mapping[str, int]] = {}
+    counts: Mapping[str, Mapping[str, int]]
 
 
 def _family(name: str, meaning: str, labels: str, rows: _Rows) -> Metric:
@@ -65,13 +63,17 @@ class _Scrape(Collector):
         return _identity_labels(identity if self._trusted else Identity(identity.model, identity.slot))
 
     def _devices(self) -> Iterator[Metric]:
-        inventory = self._view.inventory
-        offers = [(offer, (offer.resource, offer.device.id, offer.device.gpu)) for offer in inventory.offers.values()]
+        cards = self._view.cards
+        real = [card for card in cards.by_address.values() if card.exists]
+        verdicts = [
+            (verdict, (verdict.reported_as, verdict.device.id, verdict.device.gpu))
+            for verdict in cards.verdicts.values()
+        ]
         yield _family(
             "device_healthy",
             "1 if the kubelet is told that the device is Healthy.",
             "resource device gpu kind",
-            (((*key, offer.device.kind), offer.healthy) for offer, key in offers),
+            (((*key, verdict.device.kind), verdict.healthy) for verdict, key in verdicts),
         )
         yield _family(
             "resource_devices",
@@ -83,60 +85,62 @@ class _Scrape(Collector):
             "device_finding",
             "1 for each reason that applies to a device.",
             "resource device gpu reason severity",
-            {(*key, found.reason, found.severity): 1 for offer, key in offers for found in offer.findings}.items(),
+            {
+                (*key, found.reason, found.severity): 1 for verdict, key in verdicts for found in verdict.findings
+            }.items(),
         )
         yield _family(
             "device_holder",
             "1 for a device that a pod holds. Unless the source is pod-resources, it may be stale.",
             "resource device gpu holder_namespace holder_pod holder_vm source",
-            (((*key, *self._names(held), held.source), 1) for offer, key in offers if (held := offer.holder)),
+            (((*key, *self._names(held), held.source), 1) for verdict, key in verdicts if (held := verdict.holder)),
         )
         yield _family(
             "health_transitions_total",
             "Changes of a device's health.",
             "resource device gpu to",
             (
-                ((*key, "healthy" if healthy else "unhealthy"), self._transitions[offer.device.id, healthy])
-                for offer, key in offers
+                ((*key, "healthy" if healthy else "unhealthy"), self._transitions[verdict.device.id, healthy])
+                for verdict, key in verdicts
                 for healthy in (True, False)
-                if (offer.device.id, False) in self._transitions
+                if (verdict.device.id, False) in self._transitions
             ),
         )
         yield _family(
             "not_offered",
             "1 for each reason why the node, or a GPU, offers nothing.",
             "subject reason",
-            {(notice.subject, notice.reason): 1 for notice in inventory.notices}.items(),
+            {(notice.subject, notice.reason): 1 for notice in cards.notices}.items(),
         )
         yield _family(
             "card_use",
             "1 for each GPU and NVSwitch, by what it is set up for.",
             "gpu use",
-            (((card.address, card.use), 1) for card in self._view.cards.values()),
+            (((card.address, card.use), 1) for card in real),
         )
         yield _family(
             "card_provisioning",
             "1 for each card that has a rule, by where it stands.",
             "gpu stage",
-            (((card.address, card.progress.stage), 1) for card in self._view.cards.values() if card.progress),
+            (((card.address, card.progress.stage), 1) for card in real if card.progress),
         )
         yield _family(
             "device_planned",
             "1 for an Unhealthy device that is cordoned, or whose card has moved to another use.",
             "resource device gpu",
-            ((key, 1) for offer, key in offers if offer.planned),
+            ((key, 1) for verdict, key in verdicts if verdict.planned),
         )
         yield _family(
             "card_problem",
             "1 for each reason why a card that is missing, is not as declared, or offers nothing needs attention.",
             "gpu reason",
-            {(one.subject, one.reason): 1 for one in inventory.card_problems}.items(),
+            {(one.subject, one.reason): 1 for one in cards.card_problems}.items(),
         )
         yield _family(
             "card_info",
             "1 for each card, there or missing, with what could be read of its identity.",
             f"gpu {_IDENTITY}",
-            (((address, *self._identity(identity)), 1) for address, identity in inventory.identities.items()),
+            (((card.address, *self._identity(card.known.shown_identity)), 1) for card in real if card.known),
         )
         yield _family("xids_total", "Xids seen, of any severity.", "gpu xid", self._view.xids.items())
 
@@ -211,9 +215,9 @@ class Metrics(Telemetry):
     def stepped(self, writer: str, step: str, outcome: str) -> None:
         self._steps.labels(writer, step, outcome).inc()
 
-    def changed(self, inventory: Inventory, transitions: Iterable[Transition]) -> None:
-        self._transitions.update((offer.device.id, offer.healthy) for offer, _ in transitions)
-        for key in [key for key in self._transitions if key[0] not in inventory.offers]:
+    def turned(self, changes: Iterable[tuple[str, bool]], listed: Container[str]) -> None:
+        self._transitions.update(changes)
+        for key in [key for key in self._transitions if key[0] not in listed]:
             del self._transitions[key]
 
     def renderer(self, view: View, trusted: bool) -> Callable[[], bytes]:

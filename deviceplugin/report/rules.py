@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from deviceplugin.api.status import Rule
+from deviceplugin.cards.card import Cards
 from deviceplugin.cards.matching import as_device
-from deviceplugin.cards.node import Node
 from deviceplugin.config.schema import Config, Selector
 
 
@@ -33,18 +33,19 @@ def rules_of(config: Config) -> Iterator[Rule]:
     yield from (_of_selector("a rule under cards", rule.match) for rule in config.cards)
 
 
-def matched_rules(node: Node) -> list[str]:
+def matched_rules(cards: Cards) -> list[str]:
     """Their IDs. A card that is idle or missing counts as a device of its own."""
-    devices = [device for of_card in node.devices.values() for device in of_card.values()]
+    devices = [device for card in cards.by_address.values() for device in card.devices.values()]
+    known = [as_device(card.known) for card in cards.by_address.values() if card.known]
     names = {device.default_name for device in devices}
-    devices += map(as_device, node.state.cards.values())
-    pools = {id(pool): pool for device in devices for pool in node.pools.pools_of(device)}
-    exclusions = {id(selector): selector for device in devices for selector in node.pools.exclusions_of(device)}
+    devices += known
+    pools = {id(pool): pool for device in devices for pool in cards.pools.pools_of(device)}
+    exclusions = {id(selector): selector for device in devices for selector in cards.pools.exclusions_of(device)}
     used = Config(
         pools=tuple(pools.values()),
-        aliases={old: new for old, new in node.config.aliases.items() if old in names},
-        dra=tuple({id(one): one for device in devices for one in node.pools.dra_selectors_of(device)}.values()),
+        aliases={old: new for old, new in cards.config.aliases.items() if old in names},
+        dra=tuple({id(one): one for device in devices for one in cards.pools.dra_selectors_of(device)}.values()),
         exclude=tuple(exclusions.values()),
-        cards=tuple(filter(None, (node.pools.rule_of(as_device(card)) for card in node.state.cards.values()))),
+        cards=tuple(filter(None, map(cards.pools.rule_of, known))),
     )
     return sorted({rule.id for rule in rules_of(used)})

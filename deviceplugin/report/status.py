@@ -1,14 +1,20 @@
-"""Puts the status document together."""
+"""Puts the status document together. The metrics and the fleet view count devices as it does."""
 
 import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 
 import msgspec
 
 from deviceplugin import __version__
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import State
 from deviceplugin.api.status import (
     CardStatus,
+    CardUse,
     CordonStatus,
+    DeviceState,
     DeviceStatus,
     FindingStatus,
     HolderStatus,
@@ -21,68 +27,95 @@ from deviceplugin.api.status import (
     VgpuType,
     timestamp,
 )
-from deviceplugin.cards.record import Card
+from deviceplugin.cards.card import Card, Cards, Verdict
 from deviceplugin.config.names import name_warnings
 from deviceplugin.config.values import plain
 from deviceplugin.health.finding import Finding
-from deviceplugin.inventory.engine import Engine
-from deviceplugin.model import Offer
+from deviceplugin.holders.holder import Holder
 from deviceplugin.report.rules import matched_rules
-from deviceplugin.report.tally import state_of, tally
 from deviceplugin.text import code_of
 
 
 def describe(
-    engine: Engine,
+    cards: Cards,
+    state: State,
     node: str | None,
     registration: Mapping[str, str | None],
     sources: Iterable[SourceState],
     tasks: Iterable[TaskStatus] = (),
 ) -> Status:
-    resources = []
-    for name, offers in sorted(engine.inventory.resources.items()):
-        devices = [
-            _device(offer, engine) for offer in sorted(offers.values(), key=lambda o: (o.device.gpu, o.device.id))
-        ]
-        problem = registration.get(name, "no daemon is running")
-        healthy = sum(device.healthy for device in devices)
+    resources, real = [], [card for card in cards.by_address.values() if card.exists]
+    for name, verdicts in by_resource(cards).items():
+        devices = [_device(verdict, cards) for verdict in sorted(verdicts, key=attrgetter("device.gpu", "device.id"))]
+        problem, healthy = registration.get(name, "no daemon is running"), sum(device.healthy for device in devices)
         said = problem and str(problem)
         resources.append(ResourceStatus(name, len(devices), healthy, not problem, said, devices, code_of(problem)))
-    types = {(mdev.type_id or "", mdev.type_name) for mdev in engine.snapshot.mdevs.values() if mdev.type_name}
+    mdev_types = {(mdev.type_id or "", mdev.type_name) for mdev in cards.snapshot.mdevs.values() if mdev.type_name}
+    vgpu_types = (
+        VgpuType(vgpu.kind, vgpu.pci_id, vgpu.vgpu_type_id or "", vgpu.vgpu_type or "", cards.pools.resource_of(vgpu))
+        for card in real
+        for vgpu in card.found.vgpu_types
+    )
+    in_file = (
+        CordonStatus(key, why, "") for card in real for key, why in card.cordons.items() if key not in state.cordons
+    )
     return Status(
-        __version__,
-        node,
-        resources,
-        [_finding(notice, notice.subject in engine.inventory.planned) for notice in engine.inventory.notices],
-        [CordonStatus(key, cordon.reason, timestamp(cordon.at)) for key, cordon in sorted(engine.state.cordons.items())]
-        + [
-            CordonStatus(key, reason, "")
-            for card in engine.cards.values()
-            for key, reason in card.cordons.items()
-            if key not in engine.state.cordons
+        version=__version__,
+        node=node,
+        resources=resources,
+        not_offered=[
+            *(_finding(notice, False) for notice in cards.about_node),
+            *(_finding(notice, card.planned) for card in cards.by_address.values() for notice in card.notices),
         ],
-        list(sources),
-        [MdevType(*pair) for pair in sorted(types)],
-        [],
-        [_card(card) for _, card in sorted(engine.cards.items())],
-        list(tasks),
-        engine.claims.sourceless,
-        tally(engine),
-        name_warnings(engine.config, engine.inventory.resources, engine.contested_names),
-        _vgpu_types(engine),
-        hashlib.blake2s(msgspec.json.encode(engine.config, enc_hook=plain), digest_size=8).hexdigest(),
-        matched_rules(engine.node),
-        engine.state.boot.container_runtime,
+        cordons=[
+            *(CordonStatus(key, why.reason, timestamp(why.at)) for key, why in sorted(state.cordons.items())),
+            *in_file,
+        ],
+        sources=list(sources),
+        mdev_types=[MdevType(*pair) for pair in sorted(mdev_types)],
+        cards=list(map(_card, real)),
+        tasks=list(tasks),
+        holders_unknown=cards.holders.unknown,
+        counts=counts(cards, state),
+        name_warnings=name_warnings(cards.config, {resource.name for resource in resources}, cards.contested_names),
+        vgpu_types=list(dict.fromkeys(vgpu_types)),
+        config_digest=hashlib.blake2s(msgspec.json.encode(cards.config, enc_hook=plain), digest_size=8).hexdigest(),
+        matched_rules=matched_rules(cards),
+        container_runtime=state.boot.container_runtime,
     )
 
 
-def _vgpu_types(engine: Engine) -> list[VgpuType]:
-    found = (
-        VgpuType(one.kind, one.pci_id, one.vgpu_type_id or "", one.vgpu_type or "", engine.todays_resource(one))
-        for gpu in engine.snapshot.gpus
-        for one in engine.node.vgpu_types(gpu)
-    )
-    return list(dict.fromkeys(found))
+def by_resource(cards: Cards) -> dict[str, list[Verdict]]:
+    grouped = defaultdict[str, list[Verdict]](list)
+    for verdict in cards.verdicts.values():
+        grouped[verdict.reported_as].append(verdict)
+    return dict(sorted(grouped.items()))
+
+
+def counts(cards: Cards, state: State) -> dict[str, dict[str, int]]:
+    """By resource and state. A missing card's devices still count after they have left the kubelet's list."""
+    counted = {
+        name: Counter(_state_of(own, cards) for own in verdicts) for name, verdicts in by_resource(cards).items()
+    }
+    for address, card in cards.by_address.items():
+        if card.use is CardUse.MISSING and not card.excluded:
+            still_listed = Counter(verdict.reported_as for verdict in card.verdicts.values())
+            lost_as = DeviceState.CORDONED if address in card.cordons else DeviceState.MISSING
+            for name, count in (Counter(state.last_listed.get(address)) - still_listed).items():
+                counted.setdefault(name, Counter())[lost_as] += count
+    return {name: {each.value: own[each] for each in DeviceState} for name, own in sorted(counted.items())}
+
+
+def _state_of(verdict: Verdict, cards: Cards) -> DeviceState:
+    if verdict.failures:
+        is_gone = any(found.reason == reasons.GONE for found in verdict.failures)
+        return DeviceState.MISSING if is_gone else DeviceState.SICK
+    if verdict.holder:
+        return DeviceState.HELD
+    if not verdict.healthy:
+        is_work = verdict.planned or cards.by_address[verdict.device.card].in_write
+        return DeviceState.CORDONED if is_work else DeviceState.HELD
+    return DeviceState.UNSURE if cards.holders.unknown else DeviceState.FREE
 
 
 def _card(card: Card) -> CardStatus:
@@ -110,31 +143,31 @@ def _finding(found: Finding, planned: bool) -> FindingStatus:
     )
 
 
-def _device(offer: Offer, engine: Engine) -> DeviceStatus:
-    device, held = offer.device, offer.holder
-    holder = None
-    if held:
-        stale = not held.is_certain
-        holder = HolderStatus(held.source, stale, held.namespace, held.pod, held.pod_uid, held.vm)
+def _device(verdict: Verdict, cards: Cards) -> DeviceStatus:
+    device = verdict.device
     return DeviceStatus(
         id=device.id,
-        listed_id=offer.listed_id,
-        kept_name=offer.kept_name,
-        todays_resource=engine.todays_resource(device) if offer.kept_name else offer.resource,
+        listed_id=verdict.listed_id,
+        kept_name=verdict.kept_name,
+        todays_resource=cards.pools.resource_of(device) if verdict.kept_name else verdict.reported_as,
         default_name=device.default_name,
         kind=device.kind,
         gpu=device.gpu,
         pci_id=device.pci_id,
         vgpu_type=device.vgpu_type,
-        healthy=offer.healthy,
-        since=timestamp(offer.since),
+        healthy=verdict.healthy,
+        since=timestamp(verdict.since),
         numa_node=device.numa,
         iommu_group=device.group,
-        findings=[_finding(found, offer.planned) for found in offer.findings],
-        holder=holder,
-        planned=offer.planned,
+        findings=[_finding(found, verdict.planned) for found in verdict.findings],
+        holder=_holder(verdict.holder) if verdict.holder else None,
+        planned=verdict.planned,
         vgpu_type_id=device.vgpu_type_id,
         parent=device.parent,
-        state=state_of(offer, engine.claims.sourceless).value,
+        state=_state_of(verdict, cards).value,
         pci_class=device.pci_class,
     )
+
+
+def _holder(held: Holder) -> HolderStatus:
+    return HolderStatus(held.source, not held.is_certain, held.namespace, held.pod, held.pod_uid, held.vm)

@@ -16,12 +16,12 @@ import grpc
 
 from deviceplugin import files
 from deviceplugin.config.values import ResourceName
-from deviceplugin.kubelet import checkpoint
+from deviceplugin.holders import checkpoint
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.api import deviceplugin_pb2_grpc as rpc
 from deviceplugin.kubelet.api import podresources_pb2 as pods_api
 from deviceplugin.kubelet.api import podresources_pb2_grpc as pods_rpc
-from deviceplugin.kubelet.contract import KUBELET_SOCKET
+from deviceplugin.kubelet.sockets import KUBELET_SOCKET
 from deviceplugin.sim.hardware import SimError
 
 T = TypeVar("T")

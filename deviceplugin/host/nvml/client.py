@@ -4,13 +4,10 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 
-import msgspec
-
 from deviceplugin.host.helper import Helper, HelperError
 from deviceplugin.host.nvml.messages import NO_PERMISSION, Begin, Message, Reading, Unusable
 from deviceplugin.text import Coded
 
-_DECODER: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 _ABOUT_THE_GPU = ("answered", "lost", "reset-required")
 
 
@@ -18,16 +15,8 @@ def nvml_helper(state_dir: Path, purpose: str) -> Helper:
     return Helper("deviceplugin.host.nvml.helper", state_dir / f"nvml-{purpose}.lock")
 
 
-async def messages(
-    helper: Helper, mode: str, library: Path, gpus: Sequence[str], deadline: float
-) -> AsyncGenerator[Message]:
-    async with contextlib.aclosing(helper.lines([mode, str(library), *gpus], deadline)) as lines:
-        async for line in lines:
-            try:
-                message = _DECODER.decode(line)
-            except (msgspec.DecodeError, UnicodeError):
-                continue  # the library prints to standard output too
-            yield message
+def messages(helper: Helper, mode: str, library: Path, gpus: Sequence[str], deadline: float) -> AsyncGenerator[Message]:
+    return helper.answers([mode, str(library), *gpus], Message, deadline)
 
 
 async def poll(

@@ -1,4 +1,4 @@
-"""What the NVML helper prints: one JSON message a line."""
+"""What the NVML helper answers."""
 
 from typing import Literal
 

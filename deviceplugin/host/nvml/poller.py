@@ -1,7 +1,6 @@
 """Polls NVML from a short-lived helper, so that nothing holds a GPU open between polls."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from deviceplugin.api.status import SourceState
 from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.library import NAME, find_library
 from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.tasks import Prompt
 from deviceplugin.text import code_of
 
 _SECOND_LOOK = 5.0
@@ -37,7 +37,7 @@ class Poller:
     def __init__(self, state_dir: Path, on_reading: Callable[[Reading], None]) -> None:
         self.helper = client.nvml_helper(state_dir, "poll")
         self._on_reading = on_reading
-        self._prompted = asyncio.Event()
+        self._prompted = Prompt()
         self._outcomes: dict[str, str] = {}
         self._doubt = False
         self.source_state = SourceState("nvml", "idle", "not polled yet")
@@ -62,8 +62,7 @@ class Poller:
             rest = min(use.interval, _SECOND_LOOK)
             await asyncio.sleep(rest)
             if library and not self._doubt:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._prompted.wait(), use.interval - rest)
+                await self._prompted.sleep(use.interval - rest)
 
     def _take(self, reading: Reading) -> None:
         self._doubt |= reading.outcome == "no-handle" and self._outcomes.get(reading.gpu) != "no-handle"

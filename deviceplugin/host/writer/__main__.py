@@ -1,12 +1,11 @@
-"""python -m deviceplugin.host.writer ORDER. Each line of output is an answer."""
+"""The one process that writes to the host. It takes one order."""
 
-import os
-import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
-from deviceplugin.host.orphan import die_with_parent
+from deviceplugin.host import child
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.writer import steps
 from deviceplugin.host.writer.actions import Actions
@@ -15,34 +14,31 @@ from deviceplugin.host.writer.users import who_uses
 from deviceplugin.text import cause, storable
 
 
-def _say(answer: steps.Answer) -> None:
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(answer) + b"\n")  # NVML may have left a line unfinished
-    sys.stdout.buffer.flush()
-
-
-def _obey(order: steps.Order) -> None:
+def _obey(say: Callable[[steps.Answer], None], order: steps.Order) -> None:
     paths = HostPaths(Path(order.root), Path(order.dev))
     if order.survey:
-        return _say(survey(paths, order.card, order.library))
-    actions = Actions(paths, Path(order.driver_root), order.library, lambda what: _say(steps.Wrote(storable(what))))
+        return say(survey(paths, order.card, order.library))
+    actions = Actions(paths, Path(order.driver_root), order.library, lambda what: say(steps.Wrote(storable(what))))
     unbinding = any(
         isinstance(one, steps.SetVfs) or (isinstance(one, steps.Bind) and one.leaves) for one in order.steps
     )
     for index, step in enumerate(order.steps):
         if (index == 0 or step.tears_down) and (user := who_uses(paths, order.card, unbinding)):
-            return _say(steps.InUse(storable(user)))
+            return say(steps.InUse(storable(user)))
         if order.only_look:
             return
         actions.take(step)
-        _say(steps.Done())
+        say(steps.Done())
+
+
+def _main(say: Callable[[steps.Answer], None], order: str) -> None:
+    try:
+        _obey(say, msgspec.json.decode(order, type=steps.Order))
+    except steps.StepFailed as error:
+        say(steps.Failed(storable(str(error))))
+    except OSError as error:
+        say(steps.Failed(storable(f"{error.filename}: {cause(error)}")))
 
 
 if __name__ == "__main__":
-    die_with_parent()
-    try:
-        _obey(msgspec.json.decode(sys.argv[1], type=steps.Order))
-    except steps.StepFailed as error:
-        _say(steps.Failed(storable(str(error))))
-    except OSError as error:
-        _say(steps.Failed(storable(f"{error.filename}: {cause(error)}")))
-    os._exit(0)  # NVML's exit handlers are one more place to hang
+    child.serve(_main)

@@ -27,11 +27,7 @@ def writer(state_dir: Path, lock: str = "repair.lock") -> Helper:
 async def give(helper: Helper, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
     outcome = Outcome()
     try:
-        async for line in helper.lines([msgspec.json.encode(order).decode()], deadline):
-            try:
-                answer = msgspec.json.decode(line, type=steps.Answer)
-            except (msgspec.DecodeError, UnicodeError):
-                continue  # NVML prints to standard output too
+        async for answer in helper.answers([msgspec.json.encode(order).decode()], steps.Answer, deadline):
             match answer:
                 case steps.Wrote(what):
                     on_write(what)

@@ -1,1 +1,0 @@
-"""What a container gets, and which devices to prefer."""

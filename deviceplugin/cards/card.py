@@ -1,0 +1,181 @@
+"""The values that everything which serves, changes or reports goes by."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import Severity
+from deviceplugin.api.saved import KnownCard
+from deviceplugin.api.status import OVER_DRA, CardUse, Identity, Progress, Stage
+from deviceplugin.cards.devices import Discovered
+from deviceplugin.config.pools import Pools
+from deviceplugin.config.schema import Config
+from deviceplugin.health.finding import Finding
+from deviceplugin.holders.assignments import ListedAs
+from deviceplugin.holders.holder import Holder, Holders
+from deviceplugin.host.device import Device
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
+from deviceplugin.text import some
+
+_UUID_LENGTH = 40  # with GPU-; a shared GPU's IDs go on after that
+
+
+class Verdict(Struct, frozen=True, gc=False):
+    """Whether a VM may have one device, and under which name."""
+
+    device: Device
+    resource: str
+    listed_id: str  # differs from the device's ID only while a pod holds it under an old one
+    healthy: bool
+    findings: tuple[Finding, ...]
+    since: float
+    holder: Holder | None = None
+    kept_name: bool = False  # the name or ID is the one it was given out under, not today's
+    obstacles: tuple[Finding, ...] = ()  # to a new holder. A precaution is one, though it spares the present holder
+    planned: bool = False  # whatever is wrong with it is the operator's doing, or in their hands
+    over_dra: bool = False
+
+    @property
+    def listed_as(self) -> ListedAs:
+        return self.resource, self.listed_id
+
+    @property
+    def reported_as(self) -> str:
+        return OVER_DRA + self.resource if self.over_dra else self.resource
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [found for found in self.findings if found.severity is Severity.UNHEALTHY]
+
+    @property
+    def failures(self) -> list[Finding]:
+        """The faults that someone should hear of."""
+        return [found for found in self.faults if found.is_problem(self.planned)]
+
+
+class Card(Struct, frozen=True):
+    """One GPU or NVSwitch, with all that is in its PCI slot. A card that has not changed stays the same object."""
+
+    address: str  # of function 0
+    use: CardUse
+    found: Discovered
+    findings: Mapping[str, tuple[Finding, ...]]  # by device, and by the address of a GPU that is no device itself
+    holders: Holders  # of its devices, and of those that share their groups
+    known: KnownCard | None = None  # its identity and its past; None only while it has never been readable
+    concerns: tuple[Finding, ...] = ()  # about the card itself: that it is missing, swapped or idle
+    cordons: Mapping[str, str] = {}  # the reasons, by the card's or a device's ID
+    excluded: bool = False
+    progress: Progress | None = None  # if it has a rule under `cards`
+    withheld: tuple[str, ...] = ()  # the reasons, while it or a card of its IOMMU group is changed or changes sides
+    in_write: bool = False  # a write to it or its group has begun, and may not have ended
+    over_dra: bool = False
+    verdicts: Mapping[str, Verdict] = {}  # by device, lost ones included
+    notices: tuple[Finding, ...] = ()  # its concerns, and why any part of it is not offered
+    planned: bool = False  # its notices are no problem
+    settling: Mapping[str, float] = {}  # the devices that get a verdict in a moment, each with when
+
+    @property
+    def seen(self) -> Snapshot:
+        """Its functions, VFs and mdevs."""
+        return self.found.seen
+
+    @property
+    def devices(self) -> Mapping[str, Device]:
+        """What a VM could be given now, sound or not."""
+        return self.found.devices
+
+    @property
+    def exists(self) -> bool:
+        """False for one that only stands behind a lost device."""
+        return bool(self.known or self.seen.functions or self.seen.unidentified)
+
+    @property
+    def is_planned_work(self) -> bool:
+        return any(reason != reasons.UNDER_REPAIR for reason in self.withheld) or self.address in self.cordons
+
+    @property
+    def is_as_declared(self) -> bool:
+        return self.progress is not None and self.progress.stage is Stage.AS_DECLARED
+
+    @property
+    def is_on_nvidia(self) -> bool:
+        return self.found.card is not None and (self.found.card.driver or "").startswith(NVIDIA_DRIVER)
+
+    def working(self) -> Iterator[Device]:
+        """The devices that a VM has, or could have, the use of."""
+        for device_id, device in self.devices.items():
+            held = self.holders.may_hold(device_id)
+            if not any(found.withdraws(held) for found in self.findings.get(device_id, ())):
+                yield device
+
+
+class Cards(Struct, eq=False, dict=True):
+    """The whole node at one moment. Nothing changes it."""
+
+    config: Config
+    pools: Pools
+    by_address: Mapping[str, Card] = {}
+    verdicts: Mapping[str, Verdict] = {}  # of every card, by device
+    snapshot: Snapshot = Snapshot()
+    holders: Holders = Holders()
+    promised: Mapping[str, str] = {}  # by card on DRA's side: why a claim may yet come for it
+    contested_names: Sequence[str] = ()  # that both mdevs and PCI devices would have
+    about_node: tuple[Finding, ...] = ()
+
+    @property
+    def notices(self) -> list[Finding]:
+        return [*self.about_node, *(notice for card in self.by_address.values() for notice in card.notices)]
+
+    @property
+    def card_problems(self) -> list[Finding]:
+        """The notices that someone should hear of."""
+        return [found for card in self.by_address.values() for found in card.notices if found.is_problem(card.planned)]
+
+    def identity_of(self, address: str) -> Identity | None:
+        card = self.by_address.get(address)
+        return card.known.shown_identity if card and card.known else None
+
+    def changed_since(self, earlier: "Cards | None") -> Iterator[tuple[Mapping[str, Verdict], Mapping[str, Verdict]]]:
+        """The verdicts of each card that is another object, before and now."""
+        before = earlier.by_address if earlier else {}
+        for address in sorted(before.keys() | self.by_address.keys()):
+            if (old := before.get(address)) is not (new := self.by_address.get(address)):
+                yield old.verdicts if old else {}, new.verdicts if new else {}
+
+    def sharing(self, address: str) -> tuple[str, ...]:
+        """The card, and every other that its IOMMU groups lead to."""
+        found, waiting = {address}, [address]
+        while waiting:
+            card = self.by_address.get(waiting.pop())
+            groups = (function.group for function in card.seen.functions.values()) if card else ()
+            waiting += (new := {other for group in groups for other in self._cards_of_group.get(group, ())} - found)
+            found |= new
+        return tuple(sorted(found))
+
+    @functools.cached_property
+    def _cards_of_group(self) -> Mapping[str | None, set[str]]:
+        cards = defaultdict[str | None, set[str]](set)
+        for function in self.snapshot.functions.values():
+            if function.group:
+                cards[function.group].add(function.card)
+        return cards
+
+    def who_holds(self, address: str) -> str | None:
+        """In words, whoever has or may have any part of the card or of its IOMMU groups."""
+        if self.holders.unknown:
+            return "a record of who holds what: neither the kubelet's checkpoint nor pod-resources can be read"
+        cards = [self.by_address[key] for key in self.sharing(address) if key in self.by_address]
+        holders = [holder for card in cards for holder in (*card.holders.by_device.values(), *self._containers(card))]
+        promises = (self.promised[card.address] for card in cards if card.address in self.promised)
+        return some(sorted({holder.name for holder in holders})) or next(promises, None)
+
+    def _containers(self, card: Card) -> Iterator[Holder]:
+        """NVIDIA's plugins name a GPU by its UUID, or by an index that could be any."""
+        own = card.known.shown_identity.uuid if card.known else None
+        for name, holder in self.holders.of_containers:
+            is_another = own and name.startswith("GPU-") and name[:_UUID_LENGTH] != own
+            if not is_another and (card.is_on_nvidia or "vfio" in name):
+                yield holder

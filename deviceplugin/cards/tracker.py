@@ -1,0 +1,403 @@
+"""The node's cards over time.
+
+Everything that is learned arrives at `advance` as an observation, which is the one step that reads a clock or changes
+what is remembered. `assess` turns that memory into a `Cards` value, and works a card out again only if one of its
+inputs has changed. Once subscribers have been given that value, `published` makes it the one that the next is
+compared with.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Set
+
+from msgspec.structs import replace
+
+from deviceplugin.api import reasons
+from deviceplugin.api.saved import Fault, KnownCard, State
+from deviceplugin.api.status import Stage
+from deviceplugin.cards.assess import CardInputs, Moment, Past, Standing, assess, open_by
+from deviceplugin.cards.card import Card, Cards, Verdict
+from deviceplugin.cards.devices import Discovered, discover
+from deviceplugin.cards.history import History, record_changes
+from deviceplugin.cards.known_cards import KnownCards, remember_offered
+from deviceplugin.cards.lost_devices import LostDevices
+from deviceplugin.cards.matching import as_device
+from deviceplugin.cards.naming import WantedNames, settle_contests, wanted_names
+from deviceplugin.cards.notices import about_node
+from deviceplugin.cards.observations import (
+    Changing,
+    Cleared,
+    Configured,
+    Cordoned,
+    Forgotten,
+    Labelled,
+    Noted,
+    Observation,
+    Polled,
+    Reported,
+    Scanned,
+    Sides,
+    TypesSurveyed,
+)
+from deviceplugin.cards.vgpu_types import Catalogue
+from deviceplugin.config.pools import Pools
+from deviceplugin.config.schema import Config
+from deviceplugin.health import flapping, links
+from deviceplugin.health.assessor import Findings, recall
+from deviceplugin.health.finding import Finding, finding
+from deviceplugin.health.ledger import Ledger
+from deviceplugin.health.nvml_verdicts import NvmlVerdicts
+from deviceplugin.health.triage import Triage
+from deviceplugin.holders.book import HolderBook
+from deviceplugin.holders.holder import Holder, Holders
+from deviceplugin.holders.takeover import stand_in
+from deviceplugin.host.device import Device
+from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
+
+_NOT_THERE = Discovered()
+_CLOSING_TAKES = 0.2  # from a pod's end to its VM's
+
+
+class Tracker:
+    """Owns the saved state's `cards` parts. Its clock is injected."""
+
+    def __init__(
+        self,
+        state: State,
+        book: HolderBook,
+        products: Mapping[str, str],
+        config: Config,
+        node_name: str | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.state = state
+        self.config = config
+        self.snapshot = Snapshot()
+        self.ledger = Ledger(state.boot, clock)
+        self.triage = Triage(self.ledger)
+        self._book = book
+        self._node_name = node_name
+        self._clock = clock
+        self._now = Moment(clock(), time.time())
+        self._pools = Pools(config, node_name, state.node_labels)
+        self._history = History(state)
+        self._known = KnownCards(state, products, self._history)
+        self._catalogue = Catalogue(state, products, config)
+        self._nvml = NvmlVerdicts(self.ledger)
+        self._devices = LostDevices()
+        self._changing = Changing(writing=dict(state.boot.writing))
+        self._sides = Sides(frozenset(state.dra_cards))
+        self._counted = False  # until the first scan, no card is missing
+        self._found: dict[str, Discovered] = {}
+        self._card_of: dict[str, str] = {}  # by function and mdev
+        self.read_at: Mapping[str, float] = {}
+        self._released_at: dict[str, float] = {}  # open devices whose pods have just ended
+        self._names: dict[str, tuple[object, WantedNames]] = {}
+        self._assessed: dict[str, tuple[CardInputs, Card]] = {}
+        self._latest: Cards | None = None  # None once an input has changed
+        self._published: Cards | None = None
+
+    @property
+    def to_read_again(self) -> set[str]:
+        """Soon, because only time will tell."""
+        return {address for address, found in self._found.items() if found.in_doubt}.union(self._released_at)
+
+    @property
+    def is_settling(self) -> bool:
+        return any(card.settling for _, card in self._assessed.values())
+
+    def advance(self, *observations: Observation) -> None:
+        """Takes them in order, then the holders, and then lets time pass."""
+        self._now, revision, touched = Moment(self._clock(), time.time()), self._catalogue.revision, set[str]()
+        for observation in observations:
+            touched |= self._take(observation)
+        if revision != self._catalogue.revision:  # one card can name another's vGPUs
+            touched |= self._discover(self.snapshot.cards)
+        is_news = bool(touched) or not all(isinstance(observation, Scanned) for observation in observations)
+        if is_news or self._latest is None or self._book.has_news or self._waits_for_time():
+            self._latest = None
+            self._trace_holders()
+            self._let_time_pass(touched, is_news)
+
+    def assess(self) -> Cards:
+        self._latest = self._latest or self._assess()
+        return self._latest
+
+    def published(self, cards: Cards) -> None:
+        record_changes(self.state, self._history, self._published, cards)
+        self._published = cards
+
+    def _waits_for_time(self) -> bool:
+        boot, lasts = self.state.boot, self.config.timings.warning_lasts
+        swaps = (card.replaced_at + 2 * lasts + 60 > self._now.wall for card in self.state.cards.values())
+        return bool(
+            boot.faults or boot.flapping or self._devices.lost or self._released_at or self.is_settling or any(swaps)
+        )
+
+    def _take(self, observation: Observation) -> set[str]:
+        """Returns the cards that were discovered anew."""
+        match observation:
+            case Scanned(snapshot, read_at):
+                self.read_at = read_at
+                if snapshot is not self.snapshot or not self._counted:
+                    return self._take_snapshot(snapshot)
+            case Reported(incident, at, history):
+                self.triage.take(incident, self.snapshot, self.config, history, at)
+            case Polled(reading):
+                self._take_reading(reading)
+            case Configured(config):
+                self.config = self._catalogue.config = config
+                return self._select_anew()
+            case Labelled(labels) if labels != self.state.node_labels:
+                self.state.node_labels = dict(labels)
+                return self._select_anew()
+            case TypesSurveyed(card, types) if gpu := self._found.get(card, _NOT_THERE).card:
+                self._catalogue.learn_facts(gpu, self._found[card].all_types(), types)
+            case Changing(progress):
+                for card, was in self._changing.progress.items():
+                    if was.withholds and card in progress and not progress[card].withholds:
+                        self._forget_lost(card)  # what provisioning took away is no failure
+                self._changing = observation
+            case Sides():
+                self._sides = observation
+            case Noted(card, event, detail, devices):
+                self._history.note(card, event, detail, devices)
+            case Cordoned(subject, None):
+                self.state.cordons.pop(subject, None)
+            case Cordoned(subject, cordon) if cordon:
+                self.state.cordons[subject] = cordon
+            case Cleared(subjects):
+                for subject in subjects:
+                    self.ledger.clear(subject)
+                    self._known.note_defects(subject, {})
+            case Forgotten(card):
+                self._known.forget(card)
+                self._count_cards()
+                self._forget_lost(card)
+        return set()
+
+    def _select_anew(self) -> set[str]:
+        self._pools = Pools(self.config, self._node_name, self.state.node_labels)
+        return self._discover(self.snapshot.cards)
+
+    def _take_snapshot(self, snapshot: Snapshot) -> set[str]:
+        self.snapshot, self._latest, cards = snapshot, None, snapshot.cards
+        gone = self._found.keys() - cards.keys()
+        changed = {key: seen for key, seen in cards.items() if seen is not self._found.get(key, _NOT_THERE).seen}
+        self.ledger.reconcile(snapshot)
+        for address in gone:
+            self._replace(address, _NOT_THERE)
+            del self._found[address]
+        touched = gone | self._discover(changed)
+        if touched or not self._counted:
+            self._count_cards(touched)
+        return touched
+
+    def _discover(self, cards: Mapping[str, Snapshot]) -> set[str]:
+        for address, seen in cards.items():
+            for gpu, names in seen.creatable_types.items():
+                if gpu in seen.functions:
+                    self._catalogue.learn_names(seen.functions[gpu], names)
+            earlier = self._found.get(address, _NOT_THERE)
+            self._replace(address, found := discover(address, seen, earlier, self._catalogue, self._pools))
+            remember_offered(self.state.boot.offered, found, self._pools)
+        return set(cards)
+
+    def _replace(self, address: str, found: Discovered) -> None:
+        earlier, listed = self._found.get(address, _NOT_THERE), self._published.verdicts if self._published else {}
+        for member in (*earlier.seen.functions, *earlier.seen.mdevs):
+            if self._card_of.get(member) == address:
+                del self._card_of[member]
+        self._card_of |= dict.fromkeys((*found.seen.functions, *found.seen.mdevs), address)
+        if found.devices is not earlier.devices:
+            self._devices.replace(earlier.devices, found.devices, listed.__contains__, self._now.monotonic)
+        self._found[address] = found
+
+    def _count_cards(self, changed: Set[str] | None = None) -> None:
+        """The cards that have not `changed` are left as they are."""
+        read = {
+            key: found for key, found in self._found.items() if not found.unread and (changed is None or key in changed)
+        }
+        present = [(found.card, found.devices) for found in read.values() if found.card]
+        as_they_are = {key for key, found in self._found.items() if key not in read and (found.card or found.unread)}
+        for address in self._known.count(present, as_they_are, self._pools):
+            self.ledger.forget_past(address)
+        self._counted = True
+
+    def _forget_lost(self, card: str) -> None:
+        devices, may_hold = self._devices.devices, self._book.holders.may_hold
+        self._devices.forget(float("inf"), lambda key: devices[key].card != card or may_hold(key))
+
+    def _trace_holders(self) -> None:
+        book, devices = self._book, self._devices.devices
+        released = book.trace(devices, self.snapshot, self._pools.names())
+        self._released_at |= dict.fromkeys(released, self._now.monotonic)
+        # Left off the list, a held device that this run has never seen would show as Healthy.
+        for key in book.holders.by_device.keys() - devices.keys() - self.snapshot.foreign:
+            self._devices.add_unseen(book.claims.as_last_seen(key) or stand_in(key))
+
+    def _let_time_pass(self, touched: set[str], is_news: bool) -> None:
+        boot, timings, now = self.state.boot, self.config.timings, self._now.monotonic
+        self.ledger.expire()
+        if is_news:
+            self.ledger.reconcile(self.snapshot)
+            for gpu in filter(links.is_watched, self._gpus()):
+                links.note_link(self.ledger, gpu, timings.warning_lasts)
+        for fault in [fault for fault in boot.faults if fault.reason == reasons.REMAP_FAILED]:
+            # It is the card's for life, so it outlasts this boot and this driver.
+            if fault.subject in self.state.cards:
+                self._known.note_defects(fault.subject, {fault.reason: fault.message})
+                self.ledger.drop(fault.subject, [fault.reason])
+        unread = [*self.snapshot.unidentified, *self._unreadable(fault.subject for fault in boot.faults)]
+        polled = (gpu for found in self._found.values() for gpu in found.for_nvml)
+        self._nvml.keep_only((*polled, *unread) if self.config.nvml != "off" else ())
+        # A card that has not changed can be failing only if something is remembered of it.
+        remembered, faulty = self._remembered(), set[flapping.Scope]()
+        flapped = {self._card_of.get(record.subject) for record in boot.flapping}
+        for address in self._found.keys() & {*touched, *remembered, *flapped}:
+            faulty |= Findings(self._found[address].seen, remembered.get(address, ()), self.config).failing()
+        flapping.note_faulty(boot, faulty, timings, now)
+        self._released_at = {key: at for key, at in self._released_at.items() if self._may_be_closing(key, at)}
+        self._devices.forget(now - timings.forget_after, self._book.holders.may_hold)
+        self.triage.keep_counts_of(self.snapshot.functions, self._assessed)
+
+    def _is_excluded(self, card: KnownCard) -> bool:
+        return bool(self.config.exclude) and self._pools.excludes(as_device(card))
+
+    def _take_reading(self, reading: Reading) -> None:
+        gpu = self.snapshot.functions.get(reading.gpu)
+        if gpu and gpu.driver == NVIDIA_DRIVER:
+            self._nvml.take(reading)
+            self._catalogue.learn_names(gpu, reading.vgpu_types)
+            if self._known.learn(gpu, reading.identity):
+                self._count_cards()
+            if reading.remap_failed is False:
+                self._known.note_defects(gpu.address, {})
+
+    def _unreadable(self, addresses: Iterable[str]) -> list[str]:
+        return [one for one in addresses if (function := self.snapshot.functions.get(one)) and function.trouble]
+
+    def _may_be_closing(self, device_id: str, released_at: float) -> bool:
+        """Only a read from after the pod's end shows that its VM has outlived it."""
+        address = self._card_of.get(device_id, "")
+        found = self._found.get(address)
+        if found is None or device_id not in found.devices or self.read_at[address] >= released_at + _CLOSING_TAKES:
+            return False
+        return open_by(found.devices[device_id], found.seen, self.state.boot.idle_counts) is not None
+
+    def _gpus(self) -> list[Function]:
+        return [gpu for found in self._found.values() for gpu in found.gpus]
+
+    def _remembered(self) -> Mapping[str, list[Fault]]:
+        by_card = defaultdict(list)
+        boot, cards, obstacle = self.state.boot, self.state.cards, self._sides.obstacle
+        dead = {record.subject for record in boot.flapping if record.faulty}
+        ignored = {
+            key for key, card in cards.items() if (key in dead or card.missing_since) and self._is_excluded(card)
+        }
+        for fault in (
+            *recall(boot, self._gpus(), self.config, self._now.monotonic),
+            *self._known.switch_warnings(dead, ignored),
+            *self._known.defects(),
+            *(Fault(card, reasons.DRA_UNUSABLE, obstacle) for card in self._sides.over_dra if obstacle),
+        ):
+            if address := self._card_of.get(fault.subject):
+                by_card[address].append(fault)
+        return by_card
+
+    def _assess(self) -> Cards:
+        assessed, past, holders = {}, Past(self._published, self.state.boot.since), self._book.holders
+        inputs, winners = self._inputs()
+        for address, own in inputs.items():
+            earlier = self._assessed.get(address)
+            if earlier and earlier[0] == own and not earlier[1].settling:
+                assessed[address] = earlier
+            else:
+                card = assess(address, own, past, self._now)
+                assessed[address] = own, earlier[1] if earlier and earlier[1] == card else card
+        self._assessed, verdicts = assessed, dict[str, Verdict]()
+        for _, card in assessed.values():
+            verdicts.update(card.verdicts)
+        by_address, node = {address: card for address, (_, card) in assessed.items()}, tuple(about_node(self.snapshot))
+        return Cards(
+            self.config,
+            self._pools,
+            by_address,
+            verdicts,
+            self.snapshot,
+            holders,
+            self._sides.promised,
+            sorted(winners),
+            node,
+        )
+
+    def _inputs(self) -> tuple[dict[str, CardInputs], Mapping[str, bool]]:
+        """Of each card, and who wins each contested name."""
+        devices, lost = self._devices.devices, defaultdict[str, dict[str, Device]](dict)
+        for key in self._devices.lost:
+            lost[devices[key].card][key] = devices[key]
+        addresses = sorted({*self._found, *lost, *(self.state.cards if self._counted else ())})
+        held, nobody = self._holders_by_card(), replace(self._book.holders, by_device={}, of_containers=())
+        parts, names = {}, {}
+        for address in addresses:
+            found, holders = self._found.get(address, _NOT_THERE), held.get(address, nobody)
+            over_dra, own_lost = address in self._sides.over_dra, lost.get(address, {})
+            parts[address] = found, own_lost, holders, self.config, self._pools, over_dra
+            if (wanted := self._names.get(address)) is None or wanted[0] != parts[address]:
+                wanted = parts[address], wanted_names({**own_lost, **found.devices}, holders, self._pools, over_dra)
+            names[address] = wanted
+        self._names, inputs = names, {}
+        winners = settle_contests((wanted for _, wanted in names.values()), self.state, self._pools)
+        remembered, cordons, released = self._remembered(), self._cordons_by_card(), frozenset(self._released_at)
+        idle_counts = self.state.boot.idle_counts
+        for address, part in parts.items():
+            idle = {key: idle_counts[key] for key in part[0].seen.uses if key in idle_counts}
+            standing = self._standing(address, part[0], cordons.get(address, {}))
+            faults = remembered.get(address, ())
+            inputs[address] = CardInputs(*part, names[address][1], winners, idle, faults, released, standing)
+        return inputs, winners
+
+    def _holders_by_card(self) -> dict[str, Holders]:
+        """A holder concerns its device's card, and every card that shares the device's IOMMU group."""
+        holders, functions = self._book.holders, self.snapshot.functions
+        by_card = defaultdict[str, dict[str, Holder]](dict)
+        for key, holder in holders.by_device.items():
+            if device := self._devices.devices.get(key):
+                mates = functions[key].mates if key in functions else ()
+                cards = {device.card, *(self._card_of[mate] for mate in mates if mate in self._card_of)}
+            else:
+                cards = {function.card for function in functions.values() if key in function.mates}
+            for card in cards:
+                by_card[card][key] = holder
+        return {card: replace(holders, by_device=own, of_containers=()) for card, own in by_card.items()}
+
+    def _cordons_by_card(self) -> Mapping[str, Mapping[str, str]]:
+        by_card, devices = defaultdict[str, dict[str, str]](dict), self._devices.devices
+        for subject, cordon in self.state.cordons.items():
+            card = self._card_of.get(subject) or (devices[subject].card if subject in devices else subject)
+            by_card[card][subject] = cordon.reason
+        return by_card
+
+    def _standing(self, address: str, found: Discovered, cordoned: Mapping[str, str]) -> Standing:
+        known, cordons, progress = self.state.cards.get(address), {**found.cordons, **cordoned}, self._changing.progress
+        if known and known.missing_since is not None and (why := self._pools.cordon_of(as_device(known))):
+            cordons.setdefault(address, why)
+        excluded, own = known is not None and self._is_excluded(known), progress.get(address)
+        concerns: list[Finding] = []
+        if known and not excluded:
+            # As declared, it may be meant to serve no VM.
+            serves = found.unread or (own is not None and own.stage is Stage.AS_DECLARED)
+            serves = serves or any(not device.is_companion for device in found.devices.values())
+            concerns += self._known.concerns(address, serves, self._now.wall - self.config.timings.warning_lasts)
+        if own and own.is_problem:
+            concerns.append(finding(reasons.NOT_AS_DECLARED, address, f"{address} is not as declared: {own.detail}"))
+        policy, withheld = self._changing.writing.get(address), []
+        at_work = next((key for key, other in progress.items() if address in other.withholds), None)
+        if at_work or policy == "provisioning":
+            withheld.append(Fault(address, reasons.PROVISIONING, f"{at_work or address} is being provisioned"))
+        elif policy:
+            withheld.append(Fault(address, reasons.UNDER_REPAIR, f"{address} or its IOMMU group is being repaired"))
+        if side := self._sides.moving.get(address):
+            withheld.append(Fault(address, reasons.CHANGING_SIDES, f"{address} moves to {side} once it is free"))
+        return Standing(known, tuple(concerns), cordons, excluded, own, tuple(withheld), policy is not None)

@@ -1,0 +1,168 @@
+"""From a card as it is to the steps that come next. It is pure, and plans no step that is not needed.
+
+Only NVIDIA's driver can say which types a card has, so a plan can end early, to be made again after its steps.
+"""
+
+import itertools
+import uuid
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from deviceplugin.api.saved import Target
+from deviceplugin.api.status import Kind
+from deviceplugin.changes.capacity import Wanted, is_mig, is_mixed, resolve
+from deviceplugin.changes.facts import HOST, PASSTHROUGH, Facts, NotYet, Refusal
+from deviceplugin.host.device import Device
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
+from deviceplugin.host.sysfs import is_vfio_driver
+from deviceplugin.host.writer import steps
+from deviceplugin.host.writer.programs import VFIO_PCI
+from deviceplugin.host.writer.steps import Step
+
+_NVSWITCH_DRIVER = "nvidia-nvswitch"
+_UUIDS = uuid.UUID("6f1c3a52-0d0b-4c5e-9a57-7b1f6f3e8d24")  # a change would rename every vGPU at the next boot
+
+
+class Plan(NamedTuple):
+    """No steps means that the card is as it should be."""
+
+    steps: tuple[Step, ...] = ()
+    then: str = ""  # what can be planned only after them
+
+    def __str__(self) -> str:
+        return steps.summary(self.steps) + (f", then {self.then}" if self.then else "")
+
+
+def plan(target: Target, card: Facts, vfio_driver: str = VFIO_PCI) -> Plan:
+    """Raises Refusal."""
+    if target.use == PASSTHROUGH:
+        return _passthrough(card, target.driver or vfio_driver)
+    if target.use == HOST:
+        return _host(card, target.driver or (NVIDIA_DRIVER if card.gpu.is_gpu else _NVSWITCH_DRIVER))
+    if not card.gpu.is_gpu:
+        raise Refusal("an NVSwitch has no vGPUs")
+    return _vgpus(target, card)
+
+
+def _bind(function: Function, driver: str | None) -> steps.Bind:
+    return steps.Bind(function.address, function.pci_id, driver, function.driver, overrules=True)
+
+
+def _delete(vgpus: list[Device]) -> list[Step]:
+    return [
+        steps.DeleteVgpu(one.id, one.vgpu_type or f"type {one.vgpu_type_id}", one.kind is Kind.MDEV) for one in vgpus
+    ]
+
+
+def _leave_nvidia(card: Facts, driver: str) -> list[Step]:
+    """The new driver is loaded first, so that a node without it loses nothing."""
+    without_vfs = [steps.SetVfs(card.gpu.address, on=False)] if card.vfs else []
+    return [steps.Load(driver), *_delete(card.vgpus), *without_vfs]
+
+
+def _passthrough(card: Facts, driver: str) -> Plan:
+    lesser = [_bind(one, VFIO_PCI) for one in card.physical if one is not card.gpu and not is_vfio_driver(one.driver)]
+    first = [steps.Load(VFIO_PCI)] if lesser else []
+    if is_vfio_driver(card.gpu.driver):
+        return Plan((*first, *lesser))
+    if card.vfs and not card.on_nvidia:  # as an interrupted sriov-manage leaves it
+        return Plan(tuple(_to_driver(card, NVIDIA_DRIVER)), f"disable its VFs and bind it to {driver}")
+    return Plan(tuple(dict.fromkeys((*first, *_leave_nvidia(card, driver), *lesser, _bind(card.gpu, driver)))))
+
+
+def _to_driver(card: Facts, driver: str) -> list[Step]:
+    lesser = [_bind(one, None) for one in card.physical if one is not card.gpu and is_vfio_driver(one.driver)]
+    return [steps.Load(driver), *lesser, _bind(card.gpu, driver)]
+
+
+def _host(card: Facts, driver: str) -> Plan:
+    if card.gpu.driver == driver:
+        return Plan(tuple(_delete(card.vgpus)))
+    return Plan(
+        tuple(dict.fromkeys((*(_leave_nvidia(card, driver) if card.on_nvidia else ()), *_to_driver(card, driver))))
+    )
+
+
+def _vgpus(target: Target, card: Facts) -> Plan:
+    address = card.gpu.address
+    later = "create " + ", ".join(f"{count or 'as many as fit'} of {name}" for name, count in target.vgpus.items())
+    wanted = resolve(target.vgpus, card) if card.catalog else []
+    if not card.on_nvidia:
+        return Plan(tuple(_to_driver(card, NVIDIA_DRIVER)), "enable its VFs and " * card.needs_vfs + later)
+    kept, surplus = _sort_out(wanted, card)
+    if wanted and not surplus and _has_all(wanted, kept):
+        return Plan()
+    _require_nvml(wanted, card)
+    if wanted and card.surveyed.mig is not None and card.surveyed.mig != is_mig(wanted):
+        instances = [steps.SetInstances(address, (), ())] if card.surveyed.mig else []
+        vfs = [steps.SetVfs(address, on=False)] if card.vfs else []
+        return Plan((*_delete(card.vgpus), *instances, *vfs, steps.SetMode(address, steps.MIG, is_mig(wanted))), later)
+    if card.needs_vfs and not card.vfs:
+        return Plan((steps.SetVfs(address, on=True),), later)
+    if strays := [_bind(vf, NVIDIA_DRIVER) for vf in card.vfs if vf.driver != NVIDIA_DRIVER and card.needs_vfs]:
+        return Plan(tuple(strays), later)
+    if not (wanted and card.parents):
+        raise NotYet("NVIDIA's driver offers no vGPU types for it; is that the vGPU host driver?")
+    return Plan(tuple(_change_vgpus(wanted, card)))
+
+
+def _require_nvml(wanted: list[Wanted], card: Facts) -> None:
+    surveyed = card.surveyed
+    if is_mig(wanted) and (surveyed.mig is None or any(one.facts.mig_profile is None for one in wanted)):
+        raise NotYet(f"MIG-backed types need NVML: {surveyed.nvml_problem or 'it does not offer MIG here'}")
+    if is_mixed(wanted) and card.parents and surveyed.mixed is None and not surveyed.mig:
+        raise NotYet(f"mixed sizes need NVML: {surveyed.nvml_problem or 'it does not offer them here'}")
+
+
+def _uuids(card: Facts, name: str) -> Iterator[str]:
+    return (str(uuid.uuid5(_UUIDS, f"{card.node_name}/{card.gpu.address}/{name}/{n}")) for n in itertools.count())
+
+
+def _is_of(vgpu: Device, one: Wanted) -> bool:
+    return vgpu.vgpu_type == one.name or vgpu.vgpu_type_id == one.facts.id
+
+
+def _sort_out(wanted: list[Wanted], card: Facts) -> tuple[list[Device], list[Device]]:
+    """The vGPUs that stay, and the rest. Those that the next boot would make stay first."""
+    kept = []
+    for one in wanted:
+        ours = set(itertools.islice(_uuids(card, one.name), one.number))
+        alike = sorted((vgpu for vgpu in card.vgpus if _is_of(vgpu, one)), key=lambda v: (v.id not in ours, v.id))
+        kept += alike[: one.number]
+    return kept, [vgpu for vgpu in card.vgpus if vgpu not in kept]
+
+
+def _has_all(wanted: list[Wanted], kept: list[Device]) -> bool:
+    return len(kept) == sum(one.number for one in wanted)
+
+
+def _change_vgpus(wanted: list[Wanted], card: Facts) -> Iterator[Step]:
+    address, (kept, surplus) = card.gpu.address, _sort_out(wanted, card)
+    # The mode can change only on an empty card, and some types have less room while it is on.
+    sets_mode = card.surveyed.mixed is not None and card.surveyed.mixed != is_mixed(wanted) and not is_mig(wanted)
+    if sets_mode and is_mixed(wanted):
+        kept, surplus = [], card.vgpus
+    new = [one for one in wanted for _ in range(one.number - sum(_is_of(vgpu, one) for vgpu in kept))]
+    if surplus and (unsure := next((o for o in new if o.number > 1 and not (o.facts.most or o.is_guess)), None)):
+        raise NotYet(f"only NVML can say whether {unsure.number} of {unsure.name} fit: {card.surveyed.nvml_problem}")
+    yield from _delete(surplus)
+    if sets_mode and not kept:
+        yield steps.SetMode(address, steps.MIXED, is_mixed(wanted))
+    if is_mig(wanted):
+        if any(vgpu.mig_instance is None for vgpu in kept):
+            raise NotYet("a vGPU that stays does not say which MIG instance it is on")
+        keep = tuple(vgpu.mig_instance for vgpu in kept if vgpu.mig_instance is not None)
+        yield steps.SetInstances(address, keep, tuple(one.facts.mig_profile or 0 for one in new))
+    yield from _create(new, kept, card)
+
+
+def _create(new: list[Wanted], kept: list[Device], card: Facts) -> Iterator[Step]:
+    taken = {name for vgpu in kept for name in (vgpu.id, vgpu.parent)}
+    free = iter([one for one in card.parents if one.address not in taken])
+    for one in new:
+        parent = card.gpu if card.gpu.mdev_capable else next(free, None)
+        if parent is None:
+            raise NotYet("too few of its VFs can take a vGPU")
+        mdev = next(name for name in _uuids(card, one.name) if name not in taken) if parent.mdev_capable else None
+        taken.add(mdev)
+        yield steps.CreateVgpu(parent.address, one.facts.id, one.name, mdev, one.is_guess)

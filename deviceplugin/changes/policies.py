@@ -1,0 +1,56 @@
+"""What the daemon sees of provisioning and repair."""
+
+from collections.abc import Iterator
+
+from deviceplugin.api.saved import State
+from deviceplugin.api.status import SourceState
+from deviceplugin.cards.card import Cards
+from deviceplugin.cards.observations import Changing, Feedback, Observation
+from deviceplugin.changes.provisioning import Provisioning
+from deviceplugin.changes.repair import Repair
+from deviceplugin.changes.runner import STUCK, Runner
+from deviceplugin.config.schema import Config
+from deviceplugin.config.settings import Settings
+from deviceplugin.host.nvml.quiet import Quiet
+from deviceplugin.telemetry import Telemetry
+
+
+class Policies:
+    """`wishes` gives them their say in each pass."""
+
+    def __init__(
+        self, settings: Settings, state: State, runner: Runner, feedback: Feedback, telemetry: Telemetry, quiet: Quiet
+    ) -> None:
+        self.runner = runner
+        self._provisioning = Provisioning(settings, state, runner, feedback, quiet)
+        self._repair = Repair(state, runner, feedback, telemetry)
+        self._said = Changing(writing=dict(state.boot.writing))
+        self._swapped_at = {key: card.replaced_at for key, card in state.cards.items()}
+
+    def wishes(self, cards: Cards) -> list[Observation]:
+        for key, card in cards.by_address.items():
+            if card.known and self._swapped_at.setdefault(key, 0.0) != card.known.replaced_at:
+                self._swapped_at[key] = card.known.replaced_at
+                self.allow_more(key)  # the tries were another card's
+        writing = self.runner.writing()
+        said, self._said = self._said, Changing(self._provisioning.consider(cards, writing), writing)
+        if self._said != said:
+            return [self._said]
+        self._repair.consider(cards, writing)
+        return []
+
+    def allow_more(self, card: str) -> set[str]:
+        """Forgets the tries that have been used, and says which there were."""
+        used = {
+            "repair tries": self._repair.allow_more(card),
+            "provisioning tries": self._provisioning.allow_more(card),
+        }
+        return {name for name, were_used in used.items() if were_used}
+
+    def source_states(self, config: Config) -> Iterator[SourceState]:
+        modes = {"repair": config.repair} | ({"provisioning": config.provision} if config.cards else {})
+        for name, mode in modes.items():
+            if mode != "off" and self.runner.is_stuck:
+                yield SourceState(name, "reduced", f"it waits for {STUCK}")
+            else:
+                yield SourceState(name, "off" if mode == "off" else "working", "dry run" if mode == "dry-run" else "")

@@ -1,0 +1,171 @@
+"""The one safety protocol around the writer.
+
+A card's free devices are withdrawn. The runner then waits until nobody holds any part of its IOMMU groups, has the
+writer look for a process with the card open, sends NVML away, and saves that a write is coming. It asks the kubelet
+once more, and only then writes. The card stays withdrawn until the writer has ended and the card has been read again,
+through a restart too, because a write can block in the kernel and take effect much later.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+
+from deviceplugin.api.saved import State
+from deviceplugin.cards.card import Cards
+from deviceplugin.cards.observations import Feedback, Noted
+from deviceplugin.config.schema import Config
+from deviceplugin.config.settings import Settings
+from deviceplugin.host.nvml.library import find_library
+from deviceplugin.host.writer.client import Outcome, give, writer
+from deviceplugin.host.writer.steps import Order, Step, summary
+from deviceplugin.logs import fields
+from deviceplugin.tasks import backoff
+from deviceplugin.telemetry import Telemetry
+
+_log = logging.getLogger(__name__)
+
+TRIES = 3
+HEAD_START = 1.0  # for udev, or an operator who is at work by hand
+LOOK_AGAIN = 2.0  # at a process that has the card open
+ITS_TURN, STUCK = "its turn", "an earlier write, which is stuck in the kernel"
+_GROWTH, _MAX_RETRY = 3, 300.0
+
+
+def retry_after(earlier_failures: int, first_wait: float) -> float:
+    return backoff(earlier_failures, first_wait, _MAX_RETRY, _GROWTH)
+
+
+def order_for(
+    settings: Settings, config: Config, state: State, card: str, steps: Sequence[Step], only_read: bool
+) -> Order:
+    """To read with no steps is to survey."""
+    paths, may_use_nvml = settings.paths, config.nvml != "off" and not state.nvml_paused
+    library = find_library(paths.root, settings.driver_root) if may_use_nvml else None
+    return Order(
+        root=str(paths.root),
+        dev=str(paths.dev),
+        driver_root=str(settings.driver_root),
+        card=card,
+        steps=tuple(steps),
+        library=str(library) if library else None,
+        only_look=only_read,
+        survey=only_read and not steps,
+    )
+
+
+class Runner:
+    """Gives one card a turn at a time. `on_steps` gets the card, the policy, and an account of what was done."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        feedback: Feedback,
+        telemetry: Telemetry,
+        without_nvml: Callable[[], AbstractAsyncContextManager[bool]],
+        on_steps: Callable[[str, str, str], None],
+    ) -> None:
+        self.at_work: str | None = None  # the card whose turn it is
+        self.helper = writer(settings.state_dir)
+        self._settings = settings
+        self._state = state
+        self._feedback = feedback
+        self._telemetry = telemetry
+        self._without_nvml = without_nvml
+        self._on_steps = on_steps
+        self._turn: asyncio.Task[None] | None = None
+        self._ended_at: dict[str, float] = {}  # of the writes whose cards have not been read since
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.at_work is None and (self.helper.busy or self.helper.locked_elsewhere())
+
+    def writing(self) -> Mapping[str, str]:
+        """The cards that a write may still be changing, each with its policy."""
+        writing = self._state.boot.writing
+        if writing.keys() - self._ended_at.keys() and self.at_work is None and not self.is_stuck:
+            self._read_again(writing.keys() - self._ended_at.keys())
+        for card in [card for card, at in self._ended_at.items() if self._feedback.was_read_since(card, at)]:
+            del writing[card], self._ended_at[card]
+        return dict(writing)
+
+    def start(self, card: str, turn: Callable[[], Awaitable[None]]) -> str | None:
+        """Returns what it must wait for."""
+        if self.at_work or self.is_stuck:
+            return ITS_TURN if self.at_work else STUCK
+
+        async def run() -> None:
+            try:
+                await turn()
+            except Exception:
+                _log.exception("a turn at writing to the host failed")
+            finally:
+                self.at_work = None
+                self._feedback.tell()
+
+        self.at_work, self._turn = card, asyncio.create_task(run())
+        return None
+
+    async def survey(self, card: str) -> Outcome:
+        return await self._give(card, (), None)
+
+    async def change(
+        self, policy: str, card: str, due: Callable[[Cards], Sequence[Step]], intend: Callable[[Sequence[Step]], None]
+    ) -> tuple[Sequence[Step], Outcome]:
+        """Within a turn. Returns the steps that were tried, and `in_use_by` for whatever it must wait for.
+
+        `due` is asked again after each wait. What `intend` notes in the state is saved before the first write.
+        """
+        if not (steps := due(self._feedback.cards)):
+            return (), Outcome()
+        look = await self._give(card, steps, None)
+        if waits := look.in_use_by or look.failure:
+            return (), Outcome(in_use_by=waits)
+        async with self._without_nvml() as has_let_go:
+            if not has_let_go:
+                return (), Outcome(in_use_by="our NVML helper, which is stuck in the driver")
+            intend(steps)
+            for key in self._feedback.cards.sharing(card):
+                self._state.boot.writing[key] = policy
+                self._ended_at.pop(key, None)
+            unsaved = await self._feedback.save()
+            await self._feedback.ask_kubelet()
+            cards = self._feedback.refresh()
+            waits = f"its state to be saved ({unsaved})" if unsaved else cards.who_holds(card)
+            if waits or due(cards) != steps:
+                return (), Outcome(in_use_by=waits)
+            outcome = await self._give(card, steps, policy)
+        self._account(policy, card, steps, outcome)
+        return steps[: outcome.done + bool(outcome.failure)], outcome
+
+    async def _give(self, card: str, steps: Sequence[Step], policy: str | None) -> Outcome:
+        """With no policy, the writer only reads."""
+
+        def on_write(what: str) -> None:
+            _log.info("%s: %s", policy, what, extra=fields(device=card))
+
+        config = self._feedback.cards.config
+        order = order_for(self._settings, config, self._state, card, steps, only_read=policy is None)
+        return await give(self.helper, order, config.timings.repair_deadline, on_write)
+
+    def _account(self, policy: str, card: str, steps: Sequence[Step], outcome: Outcome) -> None:
+        for step in steps[: outcome.done]:
+            self._telemetry.stepped(policy, step.kind, "done")
+        account = f"{summary(steps[: outcome.done])}: succeeded" if outcome.done else ""
+        if outcome.failure and (left := steps[outcome.done :]):
+            self._telemetry.stepped(policy, left[0].kind, "failed")
+            account = f"{account}; {left[0]}: failed: {outcome.failure}".removeprefix("; ")
+        if account:
+            self._feedback.tell(Noted(card, policy, account))
+            self._on_steps(card, policy, account)
+
+    def _read_again(self, cards: Iterable[str]) -> None:
+        """A VF's type changes with no event, so each is named."""
+        self._feedback.reread()
+        for address in cards:
+            self._ended_at[address] = time.monotonic()
+            card = self._feedback.cards.by_address.get(address)
+            for name in card.seen.functions if card else ():
+                self._feedback.reread(name)

@@ -1,0 +1,117 @@
+"""Gives out only what it has just checked, and refuses when in doubt."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from deviceplugin.api.reasons import Severity
+from deviceplugin.api.status import Kind
+from deviceplugin.cards.card import Card, Cards, Verdict
+from deviceplugin.cards.observations import Feedback
+from deviceplugin.handout.device_nodes import NodeFinder, NotReady
+from deviceplugin.handout.last_look import LastLook
+from deviceplugin.health import checks, occupancy
+from deviceplugin.health.finding import Finding
+from deviceplugin.holders.book import HolderBook
+from deviceplugin.holders.holder import Holder
+from deviceplugin.host.attributes import trouble_from
+from deviceplugin.host.device import Device
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.text import some
+
+
+class Refused(Exception):
+    """Its message reaches the pod's events, so it names no other tenant."""
+
+
+class Taker(Protocol):
+    """One container that the kubelet admits, or one claim."""
+
+    def wants(self, cards: Cards) -> Sequence[Verdict]:
+        """Raises Refused if one of its devices is not served."""
+
+    def has(self, holder: Holder) -> bool:
+        """Whether that holder is itself, from an earlier call."""
+
+    def minds(self, obstacle: Finding, card: Card) -> bool: ...
+
+    def take(self, book: HolderBook, nodes: Mapping[str, Sequence[str]]) -> None:
+        """Enters itself as the holder. `nodes` are by device."""
+
+    def give_back(self, book: HolderBook) -> None: ...
+
+
+class Handout:
+    """Each check looks at the host and the holders afresh."""
+
+    def __init__(self, paths: HostPaths, book: HolderBook, feedback: Feedback, idle: occupancy.IdleCounts) -> None:
+        self._book = book
+        self._feedback = feedback
+        self._idle_counts = idle
+        self._last_look = LastLook(paths)
+        self._finder = NodeFinder(paths)
+
+    async def prepare(self, taker: Taker) -> None:
+        """Raises Refused. From the last check to the record there is no pause, so two takers cannot both pass."""
+        try:
+            verdicts = taker.wants(self._feedback.cards)
+            if vfs := [verdict.device for verdict in verdicts if verdict.device.kind is Kind.SRIOV and verdict.healthy]:
+                if changed := await self._last_look.changed_type(vfs):
+                    raise NotReady(changed)
+                verdicts = taker.wants(self._feedback.cards)
+            cards = self._feedback.cards
+            shares_a_group = [self._check(taker, verdict, verdicts, cards) for verdict in verdicts]
+            devices = [verdict.device for verdict in verdicts]
+            taker.take(self._book, self._finder.nodes_for(devices, cards.config.vfio_nodes, cards.snapshot.egm))
+        except NotReady as problem:
+            self._feedback.reread(problem.finding.subject)
+            raise _unhealthy(problem.finding.subject, [problem.finding]) from problem
+        except OSError as error:
+            raise Refused(f"the device cannot be checked: {trouble_from(error, None, 0).message}") from error
+        if any(shares_a_group):  # its mates must be withdrawn before the next pod is admitted
+            self._feedback.refresh()
+
+    def release(self, taker: Taker) -> None:
+        taker.give_back(self._book)
+
+    def open_elsewhere(self, device: Device) -> Finding | None:
+        """Raises OSError if that cannot be told."""
+        return self._last_look.open_elsewhere(device, self._feedback.cards.snapshot, self._idle_counts)
+
+    def _check(self, taker: Taker, verdict: Verdict, together: Sequence[Verdict], cards: Cards) -> bool:
+        """Returns whether its IOMMU group has another of our devices."""
+        device, members = verdict.device, self._finder.group_members(verdict.device)
+        holders = self._book.of({device.id, *members})
+        is_its_own = device.id in holders and taker.has(holders[device.id])
+        # A VM that already runs on the device keeps it through a precaution, and has it open itself.
+        obstacles = verdict.faults if is_its_own else verdict.obstacles
+        if obstacles := [found for found in obstacles if taker.minds(found, cards.by_address[device.card])]:
+            raise _unhealthy(verdict.listed_id, obstacles)
+        for member, holder in holders.items():
+            if member == device.id and not is_its_own:
+                raise Refused(f"another pod may hold {device.id}")
+            if member != device.id and not taker.has(holder) and holder.keeps_from_others(device):
+                raise _unhealthy(verdict.listed_id, [checks.group_in_use(device, member)])
+        mates = [mate for key in members if (mate := cards.verdicts.get(key)) and mate is not verdict]
+        self._check_knowable(verdict, [mate for mate in mates if mate not in together])
+        found = None if is_its_own else self.open_elsewhere(device)
+        if found and cards.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
+            raise NotReady(found)
+        return bool(mates)
+
+    def _check_knowable(self, verdict: Verdict, mates: Sequence[Verdict]) -> None:
+        """With no source to go by, the kubelet vouches only for the name and ID that it asks for."""
+        book, device = self._book, verdict.device
+        if verdict.over_dra or not book.kubelet.sourceless:
+            return
+        gpus = (mate for mate in mates if not (device.is_companion or mate.device.is_companion))
+        doubts = [mate.device.id for mate in gpus if book.is_unknowable(mate.listed_as)]
+        if verdict.resource != device.default_name and not book.has_past:
+            doubts.append(f"{device.id} under another name")
+        if doubts:
+            why = f"{book.kubelet.checkpoint_problem}, and pod-resources gives no whole list"
+            raise Refused(f"{verdict.listed_id} is not known to be free: a pod may hold {some(doubts)} ({why})")
+
+
+def _unhealthy(name: str, findings: Sequence[Finding]) -> Refused:
+    why = "; ".join(found.for_tenants for found in findings)
+    return Refused(f"{name} is Unhealthy ({why}). {findings[0].remedy}")

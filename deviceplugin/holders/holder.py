@@ -1,0 +1,60 @@
+"""Who holds one device, and who holds each, as values."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from deviceplugin.holders.assignments import ListedAs
+from deviceplugin.host.device import Device
+
+# The API server cuts a generated pod name to fit, and keeps only its random end.
+_LAUNCHER, _GENERATED_NAME, _RANDOM_SUFFIX = "virt-launcher-", 63, 5
+
+
+class Holder(Struct, frozen=True):
+    """The pod that has a device, as far as that is known."""
+
+    source: Literal["pod-resources", "checkpoint", "allocate", "saved", "dra"]
+    namespace: str | None = None
+    pod: str | None = None
+    pod_uid: str | None = None
+    listed_as: ListedAs | None = None  # what the kubelet calls the device, unless it was given out over DRA
+    claim: str | None = None  # over DRA: the claim's UID, or else its name
+    keeps: Literal["nothing", "gpus", "all"] = "nothing"  # of the device's IOMMU group, from other VMs
+
+    def keeps_from_others(self, mate: Device) -> bool:
+        """The kubelet asks for a GPU and its audio in separate calls, so over a device plugin audio stays on offer."""
+        return self.keeps == "all" or (self.keeps == "gpus" and not mate.is_companion)
+
+    @property
+    def is_certain(self) -> bool:
+        return self.source in ("pod-resources", "dra")
+
+    @property
+    def vm(self) -> str | None:
+        """A name that may have been cut ends in three dots."""
+        if not (self.pod and self.pod.startswith(_LAUNCHER)):
+            return None
+        if len(self.pod) == _GENERATED_NAME:
+            return f"{self.pod[len(_LAUNCHER) : -_RANDOM_SUFFIX].rstrip('-')}..."
+        return self.pod.removeprefix(_LAUNCHER).rpartition("-")[0] or None
+
+    @property
+    def name(self) -> str:
+        """For people."""
+        if self.pod:
+            return f"VM {self.namespace}/{self.vm}" if self.vm else f"pod {self.namespace}/{self.pod}"
+        return f"pod {self.pod_uid}" if self.pod_uid else "a pod"
+
+
+class Holders(Struct, frozen=True):
+    """At one moment. It includes other vendors' devices that share an IOMMU group with ours."""
+
+    by_device: Mapping[str, Holder] = {}
+    unknown: bool = False  # no source can be read, so any other device may be held too
+    shown_free: frozenset[str] = frozenset()  # the exceptions to that
+    of_containers: tuple[tuple[str, Holder], ...] = ()  # NVIDIA's other plugins' pods, each with a GPU's ID there
+
+    def may_hold(self, device_id: str) -> bool:
+        return device_id in self.by_device or (self.unknown and device_id not in self.shown_free)

@@ -1,0 +1,140 @@
+"""Every call that the daemon makes to the API server, with the pod's own token."""
+
+import asyncio
+import contextlib
+import ssl
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Iterator
+from http import HTTPStatus
+from typing import Any
+
+import httpx2
+from lightkube import ApiError, AsyncClient, KubeConfig
+from lightkube.config.client_adapter import verify_cluster
+from lightkube.generic_resource import create_global_resource, create_namespaced_resource
+
+from deviceplugin.kube import KubeError
+from deviceplugin.tasks import backoff
+from deviceplugin.text import cause
+
+_DEADLINE = 10.0
+_WATCH_LASTS = 600
+_WATCH_TOO_SHORT, _MAX_WATCH_PAUSE = 1.0, 10.0
+_PAGE = 500
+# The generated models would cost 10 MiB for the sake of a few small documents.
+_Node = create_global_resource("", "v1", "Node", "nodes")
+_Pod = create_namespaced_resource("", "v1", "Pod", "pods")
+_Event = create_namespaced_resource("", "v1", "Event", "events")
+_Slice = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
+_Claim = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
+
+Json = dict[str, Any]
+
+
+class _Transport(httpx2.AsyncHTTPTransport):
+    """Gives each request a deadline, and paces the watches, which lightkube would repeat as fast as they end."""
+
+    _watched_at, _short_watches = float("-inf"), 0
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if is_watch := "watch" in request.url.params:
+            was_short = time.monotonic() - self._watched_at < _WATCH_TOO_SHORT
+            self._short_watches = self._short_watches + 1 if was_short else 0
+            await asyncio.sleep(was_short * backoff(self._short_watches, 0.1, _MAX_WATCH_PAUSE))
+            self._watched_at = time.monotonic()
+        # httpx's timeouts are for each read, so a reply that drips would never end.
+        async with asyncio.timeout(_DEADLINE):
+            response = await super().handle_async_request(request)
+            if not is_watch:
+                await response.aread()
+            return response
+
+
+@contextlib.contextmanager
+def _errors() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise KubeError(cause(error), error.status.code or 0) from error
+    except TimeoutError:
+        raise KubeError(f"no whole reply in {_DEADLINE:g} s") from None
+
+
+class KubeClient:
+    """For one node. A refusal or a late answer raises KubeError."""
+
+    def __init__(self, node: str) -> None:
+        self.node = node
+        config = KubeConfig.from_env().get()
+        if config is None or config.user is None:
+            raise LookupError("there is no service account token or kubeconfig")
+        context = verify_cluster(config.cluster, config.user, config.abs_file)
+        # From Python 3.13 this flag refuses a CA without a key usage, such as MicroK8s's, which Go's clients accept.
+        # The chain and the server's name are still verified.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        # httpx reads the proxy variables only for a transport of its own making.
+        server, proxies = httpx2.URL(config.cluster.server), urllib.request.getproxies()
+        proxy = None if urllib.request.proxy_bypass(server.host) else proxies.get(server.scheme, proxies.get("all"))
+        proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
+        self._client = AsyncClient(config, transport=_Transport(verify=context, proxy=proxy))
+
+    async def patch_node(self, patch: Json | None = None) -> Json:
+        """Returns the whole Node. A right to read Nodes could not be confined to our own, but one to patch can."""
+        with _errors():
+            return dict(await self._client.patch(_Node.Status, self.node, patch or {}, dry_run=not patch))
+
+    async def annotate_pod(self, namespace: str, name: str, annotations: dict[str, str]) -> None:
+        """Through its status, a right that cannot change what the pod runs."""
+        with _errors():
+            await self._client.patch(_Pod.Status, name, {"metadata": {"annotations": annotations}}, namespace=namespace)
+
+    async def create_event(self, event: Json) -> None:
+        with _errors():
+            await self._client.create(_Event.from_dict(event))
+
+    async def patch_event(self, namespace: str, name: str, patch: Json) -> None:
+        with _errors():
+            await self._client.patch(_Event, name, patch, namespace=namespace)
+
+    async def claim(self, namespace: str, name: str) -> Json:
+        with _errors():
+            return dict(await self._client.get(_Claim, name, namespace=namespace))
+
+    async def claims(self) -> AsyncIterator[Json]:
+        """Of the whole cluster: the API server cannot select them by node."""
+        with _errors():
+            async for claim in self._client.list(_Claim, namespace="*", chunk_size=_PAGE):
+                yield claim
+
+    async def slices(self, driver: str) -> list[Json]:
+        with _errors():
+            return [dict(found) async for found in self._client.list(_Slice, fields=self._own(driver))]
+
+    async def put_slice(self, wanted: Json) -> None:
+        """One with a resourceVersion replaces, and any other is new."""
+        with _errors():
+            send = self._client.replace if "resourceVersion" in wanted["metadata"] else self._client.create
+            await send(_Slice.from_dict(wanted))
+
+    async def delete_slice(self, name: str) -> None:
+        with _errors():
+            await self._client.delete(_Slice, name)
+
+    async def slice_changes(self, driver: str) -> AsyncIterator[object]:
+        """By anyone, for ever."""
+        while True:
+            try:
+                with _errors():
+                    async for change in self._client.watch(
+                        _Slice, fields=self._own(driver), server_timeout=_WATCH_LASTS
+                    ):
+                        yield change
+            except KubeError as error:
+                # A quiet slice's version grows too old to resume from, which is routine.
+                if error.code != HTTPStatus.GONE:
+                    raise
+                yield error
+
+    def _own(self, driver: str) -> Json:
+        return {"spec.nodeName": self.node, "spec.driver": driver}

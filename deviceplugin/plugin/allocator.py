@@ -1,0 +1,120 @@
+"""Answers the kubelet's Allocate and GetPreferredAllocation."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+
+from deviceplugin.api.status import Kind
+from deviceplugin.cards.card import Card, Cards, Verdict
+from deviceplugin.cards.observations import Feedback
+from deviceplugin.config.names import variable
+from deviceplugin.handout.handout import Handout, Refused
+from deviceplugin.health.finding import Finding
+from deviceplugin.holders.assignments import ADMISSION_TAKES
+from deviceplugin.holders.book import HolderBook
+from deviceplugin.holders.holder import Holder
+from deviceplugin.plugin import placement
+
+Resources = Mapping[str, Mapping[str, Verdict]]  # by name, then by listed ID
+
+
+class UnknownDevice(Refused):
+    pass
+
+
+class Container:
+    """What the kubelet asks for one container, and once it is prepared, what that gets."""
+
+    def __init__(self, resources: Resources, resource: str, listed_ids: Sequence[str]) -> None:
+        self._resources, self._resource, self._listed_ids = resources, resource, dict.fromkeys(listed_ids)
+        self._verdicts = self._look_up()
+        self.variables: dict[str, str] = {}
+        self.device_nodes: Iterable[str] = ()
+
+    def _look_up(self) -> list[Verdict]:
+        listed = self._resources.get(self._resource, {})
+        if unknown := [key for key in self._listed_ids if key not in listed]:
+            raise UnknownDevice(f"{self._resource} has no device {unknown[0][:80]!r} on this node")
+        if not self._listed_ids:
+            raise Refused("a container asked for no device")
+        # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.
+        return sorted((listed[key] for key in self._listed_ids), key=lambda verdict: verdict.device.id)
+
+    def wants(self, cards: Cards) -> Sequence[Verdict]:
+        self._verdicts = self._look_up()
+        return self._verdicts
+
+    def has(self, holder: Holder) -> bool:
+        return False
+
+    def minds(self, obstacle: Finding, card: Card) -> bool:
+        return True
+
+    def take(self, book: HolderBook, nodes: Mapping[str, Sequence[str]]) -> None:
+        book.gave({verdict.device.id: verdict.listed_as for verdict in self._verdicts})
+        name = variable(self._resource, mdev=self._verdicts[0].device.kind is Kind.MDEV)
+        self.variables, self.device_nodes = {name: ",".join(nodes)}, dict.fromkeys(chain(*nodes.values()))
+
+    def give_back(self, book: HolderBook) -> None:
+        book.took_back({verdict.listed_as: verdict.device.id for verdict in self._verdicts})
+
+
+class Allocator:
+    """`resources` are kept current by the endpoints."""
+
+    def __init__(self, handout: Handout, book: HolderBook, feedback: Feedback) -> None:
+        self.resources: dict[str, dict[str, Verdict]] = {}
+        self._handout = handout
+        self._book = book
+        self._feedback = feedback
+        self._changed_lists_at = float("-inf")
+
+    async def allocate(self, resource: str, requests: Sequence[Sequence[str]]) -> list[Container]:
+        containers, before = [Container(self.resources, resource, ids) for ids in requests], self._feedback.cards
+        self._refresh_holders()
+        try:
+            for container in containers:
+                self._handout.release(container)  # the kubelet asks only for what is free
+            for container in containers:
+                await self._handout.prepare(container)
+        except Refused:
+            for container in containers:
+                self._handout.release(container)
+            self._feedback.refresh()
+            raise
+        if self._feedback.cards is not before:
+            self._changed_lists_at = time.monotonic()
+        return containers
+
+    def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        cards = self._feedback.cards
+        return placement.prefer(
+            placement.Listed(cards.verdicts, self.resources),
+            resource,
+            available,
+            required,
+            size,
+            spread=cards.config.vgpu_placement == "spread",
+            just_given=self._just_given(),
+            is_held=lambda verdict: self._book.of([verdict.device.id]),
+        )
+
+    def _just_given(self) -> list[str]:
+        """The kubelet saves its checkpoint after each container, so what is not there yet is this one's.
+
+        It also saves after each list, so that says nothing if the last Allocate caused one.
+        """
+        self._refresh_holders()
+        unsure = time.monotonic() - self._changed_lists_at < ADMISSION_TAKES
+        recent = [
+            (allocation.at, name)
+            for name, allocation in self._book.kubelet.allocations.items()
+            if not allocation.recorded or (unsure and abs(allocation.at - self._changed_lists_at) < 0.1)
+        ]
+        listed = (self.resources.get(name, {}).get(key) for _, (name, key) in sorted(recent, reverse=True))
+        return [verdict.device.id for verdict in listed if verdict]
+
+    def _refresh_holders(self) -> None:
+        """Pods are admitted back to back, quicker than the checkpoint's file event arrives."""
+        if self._book.refresh():
+            self._feedback.tell()

@@ -1,0 +1,170 @@
+"""Keeps one resource served and registered, whatever the kubelet does."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Set
+from pathlib import Path
+
+import grpc
+
+from deviceplugin import files
+from deviceplugin.kubelet import sockets
+from deviceplugin.kubelet.api import deviceplugin_pb2 as api
+from deviceplugin.kubelet.api import deviceplugin_pb2_grpc as rpc
+from deviceplugin.kubelet.sockets import KUBELET_SOCKET, OTHER_PLUGIN, PRIVATE_CHANNEL
+from deviceplugin.logs import fields
+from deviceplugin.plugin.allocator import Allocator
+from deviceplugin.plugin.feed import Feed, Listing
+from deviceplugin.plugin.servicer import OPTIONS, Servicer
+from deviceplugin.tasks import Prompt, Supervisor, backoff
+from deviceplugin.telemetry import Telemetry
+from deviceplugin.text import Coded
+
+_log = logging.getLogger(__name__)
+
+_LOOK_EVERY = 0.25  # while unregistered, so that it works without file events
+_REGISTER_TIMEOUT = 12.0  # the kubelet takes up to 10 s to dial back
+_STREAM_TIMEOUT = 3.0
+_RETRY_STEP, _MAX_RETRY = 0.05, 0.5
+# Pings that size the window of a local socket, and statistics that nobody reads, only add to each call.
+_SERVER_OPTIONS = [("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0)]
+
+
+class Endpoint:
+    """One resource's gRPC server, and its registration."""
+
+    def __init__(
+        self,
+        resource: str,
+        listing: Listing,
+        plugin_dir: Path,
+        allocator: Allocator,
+        telemetry: Telemetry,
+        supervisor: Supervisor,
+    ) -> None:
+        self.resource = resource
+        self.feed = Feed(listing)
+        self.other_names: Set[str] = frozenset()  # what another plugin would call these devices
+        self.problem: str | None = "not registered yet"
+        self._plugin_dir = plugin_dir
+        self._kubelet = plugin_dir / KUBELET_SOCKET
+        self._allocator = allocator
+        self._telemetry = telemetry
+        self._prompted = Prompt()
+        self._task = supervisor.start(f"endpoint {resource}", self._run)
+
+    def prompt(self) -> None:
+        self._prompted.set()
+
+    async def close(self) -> None:
+        """Sends no last list: it would erase a successor's devices."""
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
+        failures = 0
+        while True:
+            kubelet, started = files.stamp(self._kubelet), time.monotonic()
+            try:
+                await self._wait_for_turn()
+                kubelet, started = files.stamp(self._kubelet), time.monotonic()
+                self._report(await self._serve(kubelet))
+            except grpc.aio.AioRpcError as error:
+                self._report(f"the kubelet did not take the registration: {error.code().name}", error.details())
+            except Exception as error:
+                self._report(f"cannot serve in {self._plugin_dir}: {type(error).__name__}", str(error))
+            lasted = time.monotonic() - started > _REGISTER_TIMEOUT
+            failures = 0 if lasted or files.stamp(self._kubelet) != kubelet else failures + 1
+            await self._back_off(failures, kubelet)
+
+    async def _back_off(self, failures: int, kubelet: files.Stamp | None) -> None:
+        until = time.monotonic() + (failures and backoff(failures - 1, _RETRY_STEP, _MAX_RETRY))
+        while (left := until - time.monotonic()) > 0 and files.stamp(self._kubelet) == kubelet:
+            await self._prompted.sleep(min(left, _LOOK_EVERY))
+
+    def _rival(self) -> str | None:
+        return sockets.live_rival(self._plugin_dir, sorted({self.resource, *self.other_names}))
+
+    async def _wait_for_turn(self) -> None:
+        while True:
+            if rival := self._rival():
+                message = f"waiting: another plugin serves these devices on {rival}; remove it from this node"
+                self._report(Coded(OTHER_PLUGIN, message))
+            elif not files.accepts_connections(self._kubelet):
+                self._report(f"waiting for the kubelet at {self._kubelet}")
+            else:
+                return
+            await self._prompted.sleep(_LOOK_EVERY)
+
+    async def _serve(self, kubelet: files.Stamp | None) -> str:
+        """One registration, from binding a socket to the reason it ended."""
+        path = self._plugin_dir / sockets.fresh_name(self.resource)
+        servicer = Servicer(self.resource, self.feed, self._allocator, self._telemetry, self.prompt)
+        server = grpc.aio.server(options=_SERVER_OPTIONS)
+        rpc.add_DevicePluginServicer_to_server(servicer, server)
+        try:
+            server.add_insecure_port(f"unix:{path}")
+            # First, because the kubelet dials back within Register. Cancelling a start crashes gRPC's task.
+            await asyncio.shield(server.start())
+            registration = asyncio.create_task(self._register(path.name))
+            try:
+                return await self._supervise(servicer, registration, path, kubelet)
+            finally:
+                registration.cancel()
+        finally:
+            files.remove(path)
+            await asyncio.shield(server.stop(None))
+
+    async def _register(self, socket_name: str) -> float:
+        request = api.RegisterRequest(
+            version="v1beta1", endpoint=socket_name, resource_name=self.resource, options=OPTIONS
+        )
+        async with grpc.aio.insecure_channel(f"unix:{self._kubelet}", PRIVATE_CHANNEL) as channel:
+            stub = rpc.RegistrationStub(channel)
+            await stub.Register(request, timeout=_REGISTER_TIMEOUT)
+        return time.monotonic()
+
+    async def _supervise(
+        self,
+        servicer: Servicer,
+        registration: asyncio.Task[float],
+        path: Path,
+        kubelet: files.Stamp | None,
+    ) -> str:
+        registration.add_done_callback(self._registration_ended)
+        counted = contested = False
+        while True:
+            if files.stamp(self._kubelet) != kubelet:
+                return "the kubelet restarted; registering again"
+            if files.stamp(path) is None:
+                return "the socket was deleted; registering again"
+            if servicer.was_watched and not servicer.open_streams:
+                return "the kubelet ended the stream; registering again"
+            if not servicer.was_watched:
+                # Register can succeed and do nothing. Only the stream proves that it worked.
+                if registration.done() and time.monotonic() - registration.result() > _STREAM_TIMEOUT:
+                    return "the kubelet took the registration but opened no stream; registering again"
+            elif rival := self._rival():
+                # Leaving now would make an older kubelet disconnect the newcomer as well.
+                contested = True
+                message = f"another plugin also serves these devices, on {rival}; remove one of the two"
+                self._report(Coded(OTHER_PLUGIN, message))
+            elif contested:
+                return "the other plugin left; registering again"
+            elif not counted:
+                counted = True
+                self._telemetry.registered(self.resource)
+                self._report(None)
+            await self._prompted.sleep(None if counted else _LOOK_EVERY)
+
+    def _registration_ended(self, registration: asyncio.Task[float]) -> None:
+        if not registration.cancelled():
+            registration.exception()  # so that asyncio does not log an error that no longer matters
+        self.prompt()
+
+    def _report(self, problem: str | None, detail: str | None = None) -> None:
+        if problem != self.problem:
+            self.problem = problem
+            level = logging.WARNING if problem else logging.INFO
+            _log.log(level, "%s", problem or "registered", extra=fields(resource=self.resource, detail=detail))

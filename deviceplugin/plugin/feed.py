@@ -1,0 +1,77 @@
+"""The newest list of one resource, and when to send it."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from deviceplugin.kubelet.api import deviceplugin_pb2 as api
+
+Listing = Mapping[str, tuple[bool, int | None]]  # by ID: whether the device is healthy, and its NUMA node
+
+# Each list makes the kubelet rewrite its checkpoint. Bad news goes at once; in a run of other
+# changes, such as 256 new vGPUs, each list waits longer than the last.
+_FIRST_GAP = 0.05
+_GAP_GROWTH = 3
+_MAX_GAP = 1.0
+
+
+class Feed:
+    """Any number of streams can read it, and a slow one skips to the newest list."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._wanted = self._sent = listing
+        self._encoded: dict[str, bytes] = {}
+        self._response = self._encode({})
+        self._changed = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._gap = 0.0
+        self._not_before = 0.0
+
+    def update(self, listing: Listing) -> None:
+        if listing is self._wanted or listing == self._wanted:
+            return
+        self._wanted = listing
+        if any(state[0] and listing.get(device_id) != state for device_id, state in self._sent.items()):
+            self.flush()
+        elif self._timer is None:
+            wait = max(0.0, self._not_before - time.monotonic())
+            self._timer = asyncio.get_running_loop().call_later(wait, self._flush_in_turn)
+
+    def _flush_in_turn(self) -> None:
+        now = time.monotonic()
+        quiet = now - self._not_before > _MAX_GAP
+        self._gap = _FIRST_GAP if quiet else min(self._gap * _GAP_GROWTH, _MAX_GAP)
+        self._not_before = now + self._gap
+        self.flush()
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._wanted != self._sent:
+            earlier, self._sent = self._sent, self._wanted
+            self._response = self._encode(earlier)
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def next_after(self, sent: api.ListAndWatchResponse | None) -> api.ListAndWatchResponse:
+        if sent is None:
+            self.flush()  # a first list must be complete
+        while self._response is sent:
+            await self._changed.wait()
+        return self._response
+
+    def _encode(self, earlier: Listing) -> api.ListAndWatchResponse:
+        # Protobuf messages concatenate, which saves building thousands of devices when one has changed.
+        known = self._encoded
+        self._encoded = {
+            device_id: known[device_id] if earlier.get(device_id) == state else _encode_device(device_id, *state)
+            for device_id, state in self._sent.items()
+        }
+        return api.ListAndWatchResponse.FromString(b"".join(self._encoded.values()))
+
+
+def _encode_device(device_id: str, healthy: bool, numa: int | None) -> bytes:
+    topology = None if numa is None else api.TopologyInfo(nodes=[api.NUMANode(ID=numa)])
+    device = api.Device(ID=device_id, health="Healthy" if healthy else "Unhealthy", topology=topology)
+    return api.ListAndWatchResponse(devices=[device]).SerializeToString()

@@ -1,0 +1,119 @@
+"""The answer to GetPreferredAllocation. Pure and deterministic."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Mapping, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+from deviceplugin.addresses import first_function
+from deviceplugin.api.status import Kind
+from deviceplugin.cards.card import Verdict
+from deviceplugin.host.device import Device
+from deviceplugin.plugin import sharing, topology
+
+# Beyond this a resource is made of VFs, whose place in the tree is their GPU's.
+_MAX_FOR_TREE = 64
+_FREE_CARD, _SPLIT_CARD = 1 << 16, 1 << 17
+
+IsHeld = Callable[[Verdict], object]
+
+
+class Listed(NamedTuple):
+    """What there is to choose from."""
+
+    verdicts: Mapping[str, Verdict]  # by device
+    resources: Mapping[str, Mapping[str, Verdict]]  # by name, then by listed ID
+
+
+def prefer(
+    listed: Listed,
+    resource: str,
+    available: Sequence[str],
+    required: Sequence[str],
+    size: int,
+    *,
+    spread: bool = False,
+    just_given: Sequence[str] = (),
+    is_held: IsHeld = attrgetter("holder"),
+) -> list[str]:
+    """`just_given` are the devices that the container being admitted has so far, latest first."""
+    musts = dict.fromkeys(required)
+    chosen = list(musts)
+    if len(chosen) >= size:
+        return chosen
+    free = set(available)
+    taken, usable, busy = _sort_out(listed.resources.get(resource, {}), musts, free)
+    wanted = min(size - len(musts), len(usable))
+    if wanted > 0 and not usable[0].device.is_vgpu and len(usable) + len(taken) <= _MAX_FOR_TREE:
+        chosen += _by_topology(listed, usable, taken, wanted, just_given, is_held)
+    elif wanted > 0:
+        for name, rivals in listed.resources.items():
+            if name != resource:
+                busy += [verdict for verdict in rivals.values() if verdict.holder]
+        by_device = listed.verdicts
+        chosen += [by_device[device.id].listed_id for device in _by_sharing(usable, taken, busy, wanted, spread)]
+    if len(chosen) < size:
+        # Allocate will refuse these, but an answer is owed.
+        chosen += sorted(free.difference(chosen))[: size - len(chosen)]
+    return chosen
+
+
+def _sort_out(
+    verdicts: Mapping[str, Verdict], musts: Container[str], free: Container[str]
+) -> tuple[list[Verdict], list[Verdict], list[Verdict]]:
+    """Those required, those to choose from, and those in use. One walk, for there may be thousands."""
+    taken, usable, busy = [], [], []
+    for listed_id, verdict in verdicts.items():
+        if listed_id in musts:
+            taken.append(verdict)
+        elif verdict.healthy and listed_id not in free:
+            busy.append(verdict)
+        elif verdict.healthy and not verdict.obstacles:
+            usable.append(verdict)
+    usable.sort(key=attrgetter("listed_id"))  # quick, since they are in order already
+    return taken, usable, busy
+
+
+def _by_topology(
+    listed: Listed,
+    usable: list[Verdict],
+    taken: list[Verdict],
+    wanted: int,
+    just_given: Sequence[str],
+    is_held: IsHeld,
+) -> list[str]:
+    candidates = [topology.Candidate(verdict.device, required=True) for verdict in taken]
+    candidates += [
+        topology.Candidate(
+            verdict.device, False, _pairing(verdict, listed.verdicts, just_given, is_held), bool(verdict.findings)
+        )
+        for verdict in usable
+    ]
+    listed_ids = {verdict.device.id: verdict.listed_id for verdict in usable}
+    return [listed_ids[i] for i in topology.choose(candidates, wanted + len(taken)) if i in listed_ids]
+
+
+def _pairing(verdict: Verdict, verdicts: Mapping[str, Verdict], just_given: Sequence[str], is_held: IsHeld) -> int:
+    """Best is the card that this container has begun on; worst, one that it cannot have whole."""
+    device = verdict.device
+    slot = first_function(device.id)[:-1]
+    card = [verdicts[address] for n in range(8) if (address := f"{slot}{n}") in verdicts and address != device.id]
+    mates = [mate for mate in card if mate.device.kind is Kind.PASSTHROUGH and mate.resource != verdict.resource]
+    mates = [mate for mate in mates if mate.device.is_companion or device.is_companion]
+    begun = [just_given.index(mate.device.id) for mate in mates if mate.device.id in just_given]
+    if begun:
+        return min(begun)
+    orphan = device.is_companion and all(mate.device.is_companion for mate in mates)
+    return _SPLIT_CARD if orphan or any(is_held(mate) or not mate.healthy for mate in mates) else _FREE_CARD
+
+
+def _by_sharing(
+    usable: list[Verdict], taken: list[Verdict], busy: list[Verdict], wanted: int, spread: bool
+) -> list[Device]:
+    in_use = Counter([verdict.device.gpu for verdict in busy])
+    devices = [verdict.device for verdict in taken]
+    for warned in (False, True):
+        if missing := wanted + len(taken) - len(devices):
+            tier = [verdict.device for verdict in usable if bool(verdict.findings) is warned]
+            devices += sharing.choose(tier, devices, missing, in_use, spread)
+    return devices[len(taken) :]

@@ -1,0 +1,111 @@
+"""The five RPCs of one resource."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+import grpc
+
+from deviceplugin.handout.handout import Refused
+from deviceplugin.kubelet.api import deviceplugin_pb2 as api
+from deviceplugin.kubelet.api.deviceplugin_pb2_grpc import DevicePluginServicer
+from deviceplugin.logs import fields
+from deviceplugin.plugin.allocator import Allocator, UnknownDevice
+from deviceplugin.plugin.feed import Feed
+from deviceplugin.telemetry import Telemetry
+from deviceplugin.text import printable
+
+_log = logging.getLogger(__name__)
+
+OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+_MAX_DETAILS = 2000  # gRPC drops a status that outgrows its metadata limit
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Servicer(DevicePluginServicer):
+    """Serves one registration, and knows whether the kubelet is watching it."""
+
+    def __init__(
+        self, resource: str, feed: Feed, allocator: Allocator, telemetry: Telemetry, on_stream: Callable[[], None]
+    ) -> None:
+        self._resource = resource
+        self._feed = feed
+        self._allocator = allocator
+        self._telemetry = telemetry
+        self._on_stream = on_stream
+        self.open_streams = 0
+        self.was_watched = False
+
+    async def GetDevicePluginOptions(self, request: api.Empty, context: _Context) -> api.DevicePluginOptions:
+        return OPTIONS
+
+    async def ListAndWatch(self, request: api.Empty, context: _Context) -> AsyncIterator[api.ListAndWatchResponse]:
+        self.open_streams += 1
+        self.was_watched = True
+        self._on_stream()
+        # Not a `finally`: a generator that is waiting at a yield is not closed promptly.
+        context.add_done_callback(self._stream_ended)  # type: ignore[arg-type]
+        sent = None
+        while True:
+            # A slow reader skips to the newest list; nothing queues up for it.
+            sent = await self._feed.next_after(sent)
+            yield sent
+
+    def _stream_ended(self, _: object) -> None:
+        self.open_streams -= 1
+        self._on_stream()
+
+    async def GetPreferredAllocation(
+        self, request: api.PreferredAllocationRequest, context: _Context
+    ) -> api.PreferredAllocationResponse:
+        response = api.PreferredAllocationResponse()
+        with self._timed("GetPreferredAllocation"):
+            for container in request.container_requests:
+                available, required = container.available_deviceIDs[:], container.must_include_deviceIDs[:]
+                try:
+                    chosen = self._allocator.prefer(self._resource, available, required, container.allocation_size)
+                except Exception:
+                    # An error would fail the pod, whereas the kubelet tops up a short answer.
+                    _log.exception("could not choose devices", extra=fields(resource=self._resource))
+                    chosen = required
+                response.container_responses.add(deviceIDs=chosen)
+        return response
+
+    async def Allocate(self, request: api.AllocateRequest, context: _Context) -> api.AllocateResponse:
+        containers = [list(container.devices_ids) for container in request.container_requests]
+        response = api.AllocateResponse()
+        try:
+            with self._timed("Allocate"):
+                grants = await self._allocator.allocate(self._resource, containers)
+        except Refused as refusal:
+            _log.warning("refused to allocate: %s", refusal, extra=fields(resource=self._resource))
+            unknown = isinstance(refusal, UnknownDevice)
+            code = grpc.StatusCode.NOT_FOUND if unknown else grpc.StatusCode.FAILED_PRECONDITION
+            await context.abort(code, printable(str(refusal))[:_MAX_DETAILS])
+        for grant in grants:
+            answer = response.container_responses.add(envs=grant.variables)
+            for node in grant.device_nodes:
+                answer.devices.add(container_path=node, host_path=node, permissions="mrw")
+        asyncio.get_running_loop().call_soon(self._log_allocation, containers)
+        return response
+
+    def _log_allocation(self, containers: list[list[str]]) -> None:
+        for ids in containers:
+            _log.info("allocated", extra=fields(resource=self._resource, devices=",".join(ids)))
+
+    async def PreStartContainer(
+        self, request: api.PreStartContainerRequest, context: _Context
+    ) -> api.PreStartContainerResponse:
+        return api.PreStartContainerResponse()
+
+    @contextlib.contextmanager
+    def _timed(self, method: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._telemetry.served(method, time.perf_counter() - started)
