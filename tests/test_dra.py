@@ -219,7 +219,8 @@ def test_a_card_moves_each_way_only_when_free_and_stays_put_across_a_restart(mix
     mixed.start(dra=dra)
     mixed.expect(T4_2Q, 4, 3)
     assert mixed.reasons(vgpu_id(HOST_A, 1)) == ["changing-sides"] and list(dra.names()) == [GPU_B]
-    assert "no longer served" in dra.prepare(early := dra.allocate("early", gpu=f"mdev-{MDEV}")).error
+    early = dra.allocate("early", gpu=f"mdev-{MDEV}")
+    assert "no longer served" in dra.prepare(early).error
     dra.unprepare(early)
     mixed.kubelet.finish("old")
     mixed.expect(T4_2Q, 2, 2)

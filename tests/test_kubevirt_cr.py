@@ -3,9 +3,8 @@
 import pytest
 import yaml
 
-from deviceplugin import kubevirt
 from deviceplugin.kubevirt.check import Nodes, check_all
-from deviceplugin.kubevirt.cr import read_crs
+from deviceplugin.kubevirt.cr import NotKubeVirtConfig, read_crs
 from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
 from tests.rig import HOST_A, L40S_4Q
@@ -147,5 +146,5 @@ def test_grace_needs_its_gates(checked):
 
 
 def test_an_unknown_version_is_refused(checked):
-    with pytest.raises(kubevirt.NotKubeVirtConfig, match="v2"):
+    with pytest.raises(NotKubeVirtConfig, match="v2"):
         checked(l40s, HCO % ("v2", ""))

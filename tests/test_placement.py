@@ -8,7 +8,7 @@ from deviceplugin.api.status import Kind
 from deviceplugin.cards.card import Verdict
 from deviceplugin.health.finding import finding
 from deviceplugin.host.device import Device
-from deviceplugin.plugin.placement import prefer
+from deviceplugin.plugin.placement import Listed, prefer
 
 RESOURCE = "nvidia.com/x"
 

@@ -85,7 +85,7 @@ def test_it_waits_while_a_pod_may_hold_any_member_of_the_group(live):
     daemon = live.start(config=REPAIR)
     live.kubelet.admit("vm", {T4: ["0000:19:00.0"]})
     faults.fall_off_bus(live.node, GPU_A)
-    eventually(lambda: daemon.logs("not repairing: a pod may hold 0000:19:00.0"))
+    eventually(lambda: daemon.logs("not repairing: a pod may hold it or its IOMMU group", device=GPU_A))
     live.kubelet.finish("vm")
     eventually(lambda: daemon.logs("repair succeeded"))
 
@@ -156,7 +156,7 @@ def test_a_free_gpu_with_a_failed_reset_wake_or_recovery_is_replugged(live, faul
     daemon = live.start(config=REPAIR)
     live.kubelet.admit("vm", {T4: [GPU_A]})
     faults.log_fault(live.node, fault, GPU_A)
-    eventually(lambda: daemon.logs(f"not repairing: a pod may hold {GPU_A}"))
+    eventually(lambda: daemon.logs("not repairing: a pod may hold it", device=GPU_A))
     faults.set_open(live.node, GPU_A, True, pid=77)
     live.kubelet.finish("vm")
     eventually(lambda: daemon.logs("not repairing: waiting for process 77"))

@@ -119,6 +119,7 @@ class Boot(Struct):
     link_widths: dict[str, int] = {}
     aer_counts: dict[str, tuple[int, int]] = {}
     failed_vgpus: dict[str, dict[str, float]] = {}  # by GPU: when each vGPU last failed to start
+    failed_starts: dict[str, list[float]] = {}  # from the first release, and unused: they do not say which vGPU
     idle_counts: dict[str, tuple[int, int]] = {}  # by function: its binding, and the lowest `enable` count under that
     replugged: set[str] = set()  # their ports' error counters have not been read since
     unanswering: set[str] = set()  # silent since a failed reset or wake

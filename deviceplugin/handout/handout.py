@@ -78,7 +78,7 @@ class Handout:
         return self._last_look.open_elsewhere(device, self._feedback.cards.snapshot, self._idle_counts)
 
     def _check(self, taker: Taker, verdict: Verdict, together: Sequence[Verdict], cards: Cards) -> bool:
-        """Returns whether its IOMMU group has another of our devices."""
+        """Returns whether its IOMMU group has another GPU."""
         device, members = verdict.device, self._finder.group_members(verdict.device)
         holders = self._book.of({device.id, *members})
         is_its_own = device.id in holders and taker.has(holders[device.id])
@@ -91,7 +91,8 @@ class Handout:
                 raise Refused(f"another pod may hold {device.id}")
             if member != device.id and not taker.has(holder) and holder.keeps_from_others(device):
                 raise _unhealthy(verdict.listed_id, [checks.group_in_use(device, member)])
-        mates = [mate for key in members if (mate := cards.verdicts.get(key)) and mate is not verdict]
+        others = () if device.is_companion else (cards.verdicts.get(key) for key in members if key != device.id)
+        mates = [mate for mate in others if mate and not mate.device.is_companion]
         self._check_knowable(verdict, [mate for mate in mates if mate not in together])
         found = None if is_its_own else self.open_elsewhere(device)
         if found and cards.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
@@ -103,8 +104,7 @@ class Handout:
         book, device = self._book, verdict.device
         if verdict.over_dra or not book.kubelet.sourceless:
             return
-        gpus = (mate for mate in mates if not (device.is_companion or mate.device.is_companion))
-        doubts = [mate.device.id for mate in gpus if book.is_unknowable(mate.listed_as)]
+        doubts = [mate.device.id for mate in mates if book.is_unknowable(mate.listed_as)]
         if verdict.resource != device.default_name and not book.has_past:
             doubts.append(f"{device.id} under another name")
         if doubts:

@@ -65,7 +65,7 @@ class Claims:
         self._in_files.pop(uid, None)
         self._podless_since.pop(uid, None)
         if claim:
-            self._ended.update(((claim.namespace, claim.name), device.name) for device in claim.devices)
+            self._ended |= _as_listed(claim)
         else:
             self._ended.update((device.claim, device.device) for device in listed if device.claim == name)
         self.revision += 1
@@ -75,10 +75,11 @@ class Claims:
         prepared = {uid: claim for uid, claim in self.saved.items() if claim.boot == self._state.boot.id}
         listed = self._listed()
         self._ended &= {(device.claim, device.device) for device in listed}
+        known = self._ended.union(*map(_as_listed, self.saved.values()))
         unsaved = {
             device.device: Holder("dra", *device.pod, claim=device.claim[1])
             for device in listed
-            if (device.claim, device.device) not in self._ended
+            if (device.claim, device.device) not in known
         }
         for uid, names in self._in_files.items():
             unsaved |= {name: replace(unsaved.get(name, Holder("dra")), claim=uid) for name in names}
@@ -110,7 +111,7 @@ class Claims:
         podless = [
             uid
             for uid, claim in self.saved.items()
-            if in_use.isdisjoint(((claim.namespace, claim.name), device.name) for device in claim.devices)
+            if in_use.isdisjoint(_as_listed(claim))
             and starting.isdisjoint((claim.namespace, pod) for pod, _ in claim.pods)
         ]
         podless += [uid for uid, names in self._in_files.items() if names.isdisjoint(name for _, name in in_use)]
@@ -124,6 +125,11 @@ class Claims:
 
     def _listed(self) -> list[ClaimedDevice]:
         return [device for device in self._kubelet.dynamic if device.driver == self.driver]
+
+
+def _as_listed(claim: PreparedClaim) -> set[tuple[tuple[str, str], str]]:
+    """Each of its devices, as pod-resources names it."""
+    return {((claim.namespace, claim.name), device.name) for device in claim.devices}
 
 
 class _CdiDevice(Struct):

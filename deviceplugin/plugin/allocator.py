@@ -75,7 +75,6 @@ class Allocator:
         try:
             for container in containers:
                 self._handout.release(container)  # the kubelet asks only for what is free
-            for container in containers:
                 await self._handout.prepare(container)
         except Refused:
             for container in containers:

@@ -10,7 +10,7 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get]
+    verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -41,7 +41,7 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu"
+        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu" && !("sharesGroupWith" in device.attributes["kubevirt-gpu.internal"])
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
@@ -51,6 +51,15 @@ spec:
   selectors:
     - cel:
         expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind != "passthrough"
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: whole-group.kubevirt-gpu.internal
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -148,14 +148,24 @@ def test_the_token_can_write_only_its_own_nodes_slices():
         and "only its own" in attempt(node="neighbour")
         and "only its own" in attempt(driver="a.example")
     )
-    assert "Forbidden" in kube.attempt("--token", token, "get", "resourceclaims").stderr
+    assert "Forbidden" in kube.attempt("--token", token, "delete", "resourceclaims", "any").stderr
 
 
-def test_two_gpus_are_matched_on_one_pcie_root(tmp_path):
+def test_one_gpu_vms_that_come_together_get_a_group_each(tmp_path):
     configure("*")
     use_preset(tmp_path, "hgx-h100")
     kubectl("rollout", "restart", "-n", NAMESPACE, f"ds/{PLUGIN}")
     rolled_out(NAMESPACE)
+    soon(lambda: len(in_slices()), 12)
+    kubectl("cordon", NODE)  # so that the scheduler takes all four before any is prepared
+    launchers = {name: Launcher(name, claim=claim_for(name, "passthrough")) for name in ("a", "b", "c", "d")}
+    kubectl("uncordon", NODE)
+    given = [device_in(launcher.running(), {"resourceClaimName": name}) for name, launcher in launchers.items()]
+    assert len({group_of(device) for device in given}) == 4
+    soon(lambda: len(in_slices()), 10)
+
+
+def test_two_gpus_are_matched_on_one_pcie_root():
     soon(lambda: len(in_slices()), 12)
     # With one of the first pair out, the first two in the slice are under different roots.
     kube.in_plugin("deviceplugin", "cordon", "0000:12:00.0", "--reason", "test")

@@ -37,9 +37,11 @@ CHANGED = {
     "nodeGroups": {"a": {"nodeSelector": {"a": "b"}, "config": {"vfioNodes": "cdev"}}},
 }
 
-# As CHANGELOG.md says: the version, a device-plugins that never existed, an empty configuration, and a mount's type.
+# As CHANGELOG.md says: the version, a device-plugins that never existed, an empty configuration, a mount's type, and
+# the passthrough class.
 CORRECTED = re.compile(
     r".*:0\.1\.0$|.*(/data|/k0s)/kubelet/device-plugins$|.*'config.yaml', ''\)$|.*registry.*'Directory'\)$"
+    r"|.*'DeviceClass', 'passthrough\."
 )
 
 

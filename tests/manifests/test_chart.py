@@ -151,7 +151,7 @@ def test_a_structured_configuration_means_what_its_text_does(text):
 def test_a_dra_key_adds_its_mounts_rights_and_classes(values):
     found = rendered(values, "--set=draDriver=gpus.example.com")
     assert {name for kind, name in found if kind == "DeviceClass"} == {
-        f"{one}.gpus.example.com" for one in ("passthrough", "vgpu", "other")
+        f"{one}.gpus.example.com" for one in ("passthrough", "whole-group", "vgpu", "other")
     }
     assert {"ClusterRole", "ValidatingAdmissionPolicy"} <= {kind for kind, name in found if name == f"{NAME}-dra"}
     assert {"cdi", "plugins-registry"} <= {volume["name"] for volume in pod(found)["volumes"]}

@@ -14,7 +14,7 @@ rules:
     verbs: [list, watch, create, update, delete]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get]
+    verbs: [get, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -64,7 +64,8 @@ spec:
   validationActions: [Deny]
 {{- end }}
 {{- $own := printf "device.attributes[%q]" $driver }}
-{{- $classes := dict "passthrough" (printf "%s.kind == \"passthrough\" && %s.class == \"gpu\"" $own $own) }}
+{{- $gpu := printf "%s.kind == \"passthrough\" && %s.class == \"gpu\"" $own $own }}
+{{- $classes := dict "whole-group" $gpu "passthrough" (printf "%s && !(\"sharesGroupWith\" in %s)" $gpu $own) }}
 {{- $_ := set $classes "vgpu" (printf "%s.kind != \"passthrough\"" $own) }}
 {{- $_ = set $classes "other" (printf "%s.class != \"gpu\"" $own) }}
 {{- range $class, $test := $classes }}

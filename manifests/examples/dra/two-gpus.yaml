@@ -1,4 +1,4 @@
-# Two GPUs under one PCIe root. KubeVirt takes one device from each request.
+# Two GPUs under one PCIe root, which may share an IOMMU group. KubeVirt takes one device from each request.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -7,8 +7,8 @@ spec:
   spec:
     devices:
       requests:
-        - {name: first, exactly: {deviceClassName: passthrough.kubevirt-gpu.internal}}
-        - {name: second, exactly: {deviceClassName: passthrough.kubevirt-gpu.internal}}
+        - {name: first, exactly: {deviceClassName: whole-group.kubevirt-gpu.internal}}
+        - {name: second, exactly: {deviceClassName: whole-group.kubevirt-gpu.internal}}
       constraints:
         - matchAttribute: resource.kubernetes.io/pcieRoot
 ---
