@@ -64,6 +64,9 @@ class _DraHandler(Handler):
         with contextlib.suppress(OSError):
             self.send_response(200)
             self.end_headers()
+            if self.server.watch_ends_with is not None:
+                self.wfile.write(self.server.watch_ends_with)
+                return
             while event := events.get():
                 self.wfile.write(json.dumps(event).encode() + b"\n")
 
@@ -102,6 +105,7 @@ class FakeDra(FakeApi):
         self.registry = kubelet.plugin_dir.parent / "plugins_registry"
         self.registry.mkdir(parents=True, exist_ok=True)
         self.channel = None
+        self.watch_ends_with = None  # bytes, after which each new watch ends at once
         super().__init__(kubeconfig, handler=_DraHandler)
 
     def __exit__(self, *_):

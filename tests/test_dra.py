@@ -251,7 +251,9 @@ def test_a_claim_that_is_never_unprepared_ends_with_its_pod(mixed, dra):
     dra.prepare(claim)
     assert "over DRA" in mixed.ask("release", GPU_A).message
     del mixed.kubelet.claims[claim.pod]
-    eventually(lambda: mixed.device(GPU_A).holder is None, timeout=90, every=0.5)
+    assert not dra.prepare(dra.allocate("db", gpu=dra.names()[GPU_B])).error  # a new claim of the same name
+    eventually(lambda: GPU_A not in dra.names())  # for as long as Prepare would refuse it
+    eventually(lambda: mixed.device(GPU_A).holder is None and GPU_A in dra.names(), timeout=90, every=0.5)
 
 
 def test_provisioning_and_repair_wait_for_a_claim_and_a_reboot_does_not_lock_them(rig, dra):
@@ -330,3 +332,38 @@ def test_the_driver_can_be_named(mixed, dra):
         == eventually(lambda: next(iter(dra.slices.values()), {})["spec"]["driver"])
         == "gpus.example.com"
     )
+
+
+def test_only_the_first_gpu_of_a_group_is_for_one_gpu_claims_and_a_claim_takes_its_whole_group(rig, dra):
+    rig.node.plug(gpu := card(GPU_A), companion(gpu, 1), card(GPU_B, group_with=GPU_A), card(HOST_A))
+    names = start(rig, dra, count=4)
+    followers = {name: own["sharesGroupWith"] for name, own in dra.listed().items() if "sharesGroupWith" in own}
+    assert followers == {names[GPU_B]: GPU_A}
+    assert not dra.prepare(dra.allocate("db", gpu=names[GPU_A])).error
+    eventually(lambda: sorted(dra.names()), [GPU_A, HOST_A])
+
+
+def test_a_claimed_gpu_that_is_excluded_stays_healthy(mixed, dra):
+    name = start(mixed, dra)[GPU_A]
+    assert not dra.prepare(dra.allocate("db", gpu=name)).error
+    mixed.configure(f"{ALL}\nexclude: {{address: '{GPU_A}'}}")
+    eventually(lambda: GPU_A not in dra.names())
+    assert next(dra.health())[name] == ("HEALTHY", "") and mixed.device(GPU_A).holder.vm == "db"
+
+
+def test_nothing_is_offered_while_no_claim_could_be_saved(mixed, dra):
+    claim = dra.allocate("db", gpu=start(mixed, dra)[GPU_A])
+    eventually(lambda: (mixed.state_dir / ".state.json.new").mkdir() is None)
+    assert dra.prepare(claim).error
+    eventually(dra.listed, {})
+    (mixed.state_dir / ".state.json.new").rmdir()
+    eventually(lambda: len(dra.listed()), 8)
+
+
+@pytest.mark.parametrize("last_word", [b"", b'{"type": "ERROR", "object": {"kind": "Status", "code": 410}}\n'])
+def test_watches_that_end_at_once_are_paced_and_no_fault(mixed, dra, last_word):
+    start(mixed, dra)
+    dra.watch_ends_with = last_word
+    eventually(lambda: dra.watchers)[-1].put(None)
+    mixed.daemon.more_checks(20)
+    assert 2 <= len(dra.watchers) < 12 and not mixed.daemon.logs("cannot watch")

@@ -94,7 +94,7 @@ class Driver:
             self._serving = self._tasks.start("dra", functools.partial(self._stand_back, self._serving))
         self._has_stood_back = must_stand_back
         sides = self._sides.move(cards, lambda card: publisher.promise_on(card.address, _sound(card)))
-        on_dra = (card for card in cards.by_address.values() if card.address in self._sides.saved)
+        on_dra = (card for card in cards.by_address.values() if card.address in sides.over_dra)
         promised = {card.address: why for card in on_dra if (why := self._promise_on(card))}
         said, self._said = self._said, sides._replace(promised=promised, obstacle=self._obstacle())
         return [] if self._said == said else [self._said]

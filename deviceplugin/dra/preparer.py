@@ -93,11 +93,12 @@ class Preparer:
             raise Refused("that is not a claim's UID")
         async with self._turns.setdefault(uid, asyncio.Lock()):
             earlier = self._state.dra_claims.get(uid)
-            if is_repeat := earlier is not None and earlier.boot == self._state.boot.id:
-                assert earlier
+            is_repeat = earlier is not None and earlier.boot == self._state.boot.id
+            if earlier and is_repeat:
                 claim = _Claim(uid, earlier, {device.name: device.request for device in earlier.devices})
             else:
                 claim = await self._from_api_server(uid, namespace, name)
+            self._handout.refresh_holders()
             await self._handout.prepare(claim)
             self._feedback.refresh()
             if problem := await self._write(uid, claim.record) or await self._feedback.save():

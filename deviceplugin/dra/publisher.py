@@ -54,6 +54,7 @@ class Publisher:
         self._left_at: dict[str | None, float] = {}  # by card; under None, for those that this run has never listed
         self._allocated: tuple[float, dict[str, set[str]]] = float("-inf"), {}  # when asked; devices by claim
         self._wants_claims = False
+        self._last_try: tuple[float, str | None] = float("-inf"), None  # at that list, and why it failed
 
     @property
     def source_state(self) -> SourceState:
@@ -64,6 +65,8 @@ class Publisher:
             return SourceState(
                 _SOURCE, "reduced", f"cannot publish ResourceSlices ({problem}); the scheduler's view is stale"
             )
+        if problem := self._last_try[1]:
+            return SourceState(_SOURCE, "reduced", f"cannot list ResourceClaims ({problem}); cards that change wait")
         if self._watch_problem:
             return SourceState(_SOURCE, "reduced", f"cannot watch ResourceSlices ({self._watch_problem})")
         return SourceState(_SOURCE, "working" if self._owner else "idle")
@@ -93,11 +96,14 @@ class Publisher:
         waits = some(sorted(name for name, keys in on_card.items() if keys and keys <= sound))
         if asked >= is_final_at and not waits:
             return None
-        if (wait := max(is_final_at, asked + _SCHEDULING_TAKES) - now) > 0:
+        tried_at, problem = self._last_try
+        if (wait := max(is_final_at, tried_at + _SCHEDULING_TAKES) - now) > 0:
             self._feedback.look_again_in(wait)
         elif not self._wants_claims:
             self._wants_claims = True
             self.prompt()
+        if problem:
+            return f"a list of ResourceClaims ({problem})"
         return f"the claim {waits}" if waits else "any claim that the scheduler has just allocated"
 
     def _card_of(self, name: str) -> str | None:
@@ -145,14 +151,18 @@ class Publisher:
         self._left_at.setdefault(None, time.monotonic())
         self._listed = cards
         if self._wants_claims:
-            self._allocated, self._wants_claims = (time.monotonic(), await self._allocated_here(client)), False
+            await self._list_claims(client)
 
-    async def _allocated_here(self, client: "KubeClient") -> dict[str, set[str]]:
-        found = {}
-        async for claim in client.claims():
-            if names := {own["device"] for own in allocated_to(claim, self._driver) if own["pool"] == client.node}:
-                found[f"{claim['metadata']['namespace']}/{claim['metadata']['name']}"] = names
-        return found
+    async def _list_claims(self, client: "KubeClient") -> None:
+        asked, found, problem = time.monotonic(), {}, None
+        try:
+            async for claim in client.claims():
+                if names := {own["device"] for own in allocated_to(claim, self._driver) if own["pool"] == client.node}:
+                    found[f"{claim['metadata']['namespace']}/{claim['metadata']['name']}"] = names
+            self._allocated = asked, found
+        except Exception as error:
+            problem = cause(error)[:300]
+        self._last_try, self._wants_claims = (asked, problem), False
 
     async def keep_watching(self) -> None:
         while True:

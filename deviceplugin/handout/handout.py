@@ -73,6 +73,11 @@ class Handout:
     def release(self, taker: Taker) -> None:
         taker.give_back(self._book)
 
+    def refresh_holders(self) -> None:
+        """Pods are admitted back to back, quicker than the checkpoint's file event arrives."""
+        if self._book.refresh():
+            self._feedback.tell()
+
     def open_elsewhere(self, device: Device) -> Finding | None:
         """Raises OSError if that cannot be told."""
         return self._last_look.open_elsewhere(device, self._feedback.cards.snapshot, self._idle_counts)

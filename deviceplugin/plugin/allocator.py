@@ -71,7 +71,7 @@ class Allocator:
 
     async def allocate(self, resource: str, requests: Sequence[Sequence[str]]) -> list[Container]:
         containers, before = [Container(self.resources, resource, ids) for ids in requests], self._feedback.cards
-        self._refresh_holders()
+        self._handout.refresh_holders()
         try:
             for container in containers:
                 self._handout.release(container)  # the kubelet asks only for what is free
@@ -103,7 +103,7 @@ class Allocator:
 
         It also saves after each list, so that says nothing if the last Allocate caused one.
         """
-        self._refresh_holders()
+        self._handout.refresh_holders()
         unsure = time.monotonic() - self._changed_lists_at < ADMISSION_TAKES
         recent = [
             (allocation.at, name)
@@ -112,8 +112,3 @@ class Allocator:
         ]
         listed = (self.resources.get(name, {}).get(key) for _, (name, key) in sorted(recent, reverse=True))
         return [verdict.device.id for verdict in listed if verdict]
-
-    def _refresh_holders(self) -> None:
-        """Pods are admitted back to back, quicker than the checkpoint's file event arrives."""
-        if self._book.refresh():
-            self._feedback.tell()
