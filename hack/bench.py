@@ -11,9 +11,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
 
 import click
 
@@ -36,6 +38,7 @@ GPUS, OTHER_FUNCTIONS, VGPUS_PER_GPU = 8, 300, 32
 STARTS, ALLOCATES, REMOVALS, PREFERENCES = 5, 500, 15, 21
 L40S_1Q, L40S_1Q_TYPE = "nvidia.com/NVIDIA_L40S-1Q", 1147
 IDLE_CPU, GPU_REMOVAL, ALLOCATE = "idle CPU, % of one core", "a passthrough GPU's removal, ms", "Allocate, ms"
+START, MEMORY, REMOVAL = "start to complete first lists, ms", "resident memory, MiB", "removal to updated list, ms"
 _SETTLE = 3.0
 _SLOW_READ = 0.2
 _FILLER_VENDORS = 2400  # as large as the real pci.ids, 1.5 MB
@@ -115,9 +118,9 @@ class Bench:
             self.wait_until_whole()
             yield pid, (max(plugin.listed_at for plugin in self.kubelet.plugins.values()) - started) * 1000
 
-    def allocate(self) -> float:
+    def allocate(self, numbers: range = range(ALLOCATES)) -> float:
         stub, ids = self.kubelet.plugins[self.resource].stub, sorted(self.kubelet.healthy(self.resource))
-        containers = (api.ContainerAllocateRequest(devices_ids=[ids[n % len(ids)]]) for n in range(ALLOCATES))
+        containers = (api.ContainerAllocateRequest(devices_ids=[ids[n % len(ids)]]) for n in numbers)
         requests = [api.AllocateRequest(container_requests=[container]) for container in containers]
         return median(milliseconds(lambda request=request: stub.Allocate(request)) for request in requests)
 
@@ -151,9 +154,9 @@ class Bench:
             )
         return lambda: node.remove_mdev(device), lambda: node.create_mdev(parent, "GRID T4-1Q", device)
 
-    def removal(self, resource: str) -> float:
+    def removal(self, resource: str, numbers: range = range(REMOVALS)) -> float:
         """From the first change to the tree, to the kubelet having the list."""
-        devices = itertools.islice(itertools.cycle(sorted(self.kubelet.healthy(resource))), REMOVALS)
+        devices = itertools.islice(itertools.cycle(sorted(self.kubelet.healthy(resource))), numbers.start, numbers.stop)
         return self._delay(resource, [(device, *self._changes(resource, device)) for device in devices])
 
     def logged_fault(self) -> float:
@@ -192,9 +195,9 @@ class Bench:
         memory, cpu, began = [], cpu_seconds(pid), time.monotonic()
         while time.monotonic() - began < seconds:
             memory.append(resident_mib(pid))
-            time.sleep(0.02)
+            time.sleep(0.05)
         return {
-            "resident memory, MiB": median(memory),
+            MEMORY: median(memory),
             "highest resident memory, MiB": max(memory),
             IDLE_CPU: (cpu_seconds(pid) - cpu) / (time.monotonic() - began) * 100,
         }
@@ -206,9 +209,9 @@ class Bench:
                 starts.append(start)
         with self.running() as (pid, start):
             return {
-                "start to complete first lists, ms": median([*starts, start]),
+                START: median([*starts, start]),
                 **self.at_rest(pid, idle),
-                "removal to updated list, ms": self.removal(self.resource),
+                REMOVAL: self.removal(self.resource),
                 GPU_REMOVAL: self.removal(T4),
                 "GetPreferredAllocation, ms": self.prefer(),
                 "GetPreferredAllocation, 99th percentile, ms": quantiles(sum(self.preference_times, ()), n=100)[-1],
@@ -289,6 +292,50 @@ def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict
     }
 
 
+@contextlib.contextmanager
+def command_of(commit: str) -> Iterator[str]:
+    """With this checkout's libraries."""
+    with tempfile.TemporaryDirectory() as tree:
+        archive = subprocess.check_output(["git", "archive", commit, "deviceplugin"])
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+        yield f"env -C {tree} {OURS}"
+
+
+def side_by_side(benches: Sequence[Bench], idle: float) -> dict[str, list[float]]:
+    """They take turns, and idle together, so that a slow moment of the machine's falls on each alike."""
+
+    def in_turn(turns: int, measure: Callable[[Bench, int], float]) -> list[float]:
+        rounds = [[measure(bench, turn) for bench in benches] for turn in range(turns)]
+        return [median(own) for own in zip(*rounds, strict=True)]
+
+    def start(bench: Bench, _: int) -> float:
+        with bench.running() as (_, took):
+            return took
+
+    figures = {START: in_turn(3 * STARTS, start)}
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        pids = [stack.enter_context(bench.running())[0] for bench in benches]
+        rests = list(pool.map(lambda bench, pid: bench.at_rest(pid, idle), benches, pids))
+        return figures | {
+            **{row: [rest[row] for rest in rests] for row in (IDLE_CPU, MEMORY)},
+            REMOVAL: in_turn(2 * REMOVALS, lambda bench, n: bench.removal(bench.resource, range(n, n + 1))),
+            ALLOCATE: in_turn(100, lambda bench, n: bench.allocate(range(20 * n, 20 * n + 20))),
+        }
+
+
+def compare(commit: str, sizes: Sequence[int], idle: float, bench_with: Callable[..., Any]) -> None:
+    columns = []
+    with command_of(commit) as theirs:
+        for size in sizes:
+            with bench_with(f"env -C . {OURS}", vgpus=size) as ours, bench_with(theirs, vgpus=size) as other:
+                columns.append(side_by_side([ours, other], idle))
+    click.echo(f"| Against {commit}, by vGPUs | {' | '.join(map(str, sizes))} |\n|---|{'---|' * len(sizes)}")
+    for row in columns[0]:
+        cells = (f"{ours / other:.2f} ({figure(ours)} / {figure(other)})" for ours, other in (c[row] for c in columns))
+        click.echo(f"| {row} | {' | '.join(cells)} |")
+
+
 @click.command()
 @click.option("--command", default=OURS, help="The plugin's command; {root} and {plugin_dir} are filled in.")
 @click.option("--vgpus", multiple=True, type=int, default=(0, 256, 2560), show_default=True)
@@ -297,7 +344,13 @@ def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict
 @click.option("--full", is_flag=True, help="With NVML polls and events, the Kubernetes client and HTTP in use.")
 @click.option("--sriov", is_flag=True, help="With SR-IOV vGPUs in place of mdevs.")
 @click.option("--spread", is_flag=True, help="With `vgpuPlacement: spread`.")
-def main(command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: bool, sriov: bool, spread: bool) -> None:
+@click.option("--against", metavar="COMMIT", help="Measure this checkout and that commit in turns, and give ratios.")
+def main(
+    command: str, vgpus: tuple[int, ...], gpus: int, idle: float, full: bool, sriov: bool, spread: bool, against: str
+) -> None:
+    if against:
+        compare(against, vgpus, idle, functools.partial(bench_for, gpus=gpus, sriov=sriov, full=full, spread=spread))
+        return
     columns = {}
     for count in vgpus:
         with bench_for(command, gpus, count, sriov, full, spread) as bench:

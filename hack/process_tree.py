@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 
@@ -23,9 +24,11 @@ def resident_mib(pid: int) -> float:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Children that have ended count too."""
-    ticks = 0
+    """Children that have ended count too. The ticks in /proc are too coarse for an idle process's own time."""
+    seconds = 0.0
     for member in family(pid):
         with contextlib.suppress(OSError):
-            ticks += sum(map(int, Path(f"/proc/{member}/stat").read_text().rpartition(") ")[2].split()[11:15]))
-    return ticks / os.sysconf("SC_CLK_TCK")
+            ended = sum(map(int, Path(f"/proc/{member}/stat").read_text().rpartition(") ")[2].split()[13:15]))
+            own_clock = ~member << 3 | 2  # as clock_getcpuclockid(3) makes it
+            seconds += time.clock_gettime(own_clock) + ended / os.sysconf("SC_CLK_TCK")
+    return seconds
