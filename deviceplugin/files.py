@@ -9,6 +9,8 @@ from pathlib import Path
 
 MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
 
+_LEAST_READ = 1 << 16  # a file in /proc has no size
+
 Stamp = tuple[int, int, int]
 
 
@@ -41,7 +43,7 @@ def exists(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def stamp(path: Path) -> Stamp | None:
+def stamp(path: Path | str) -> Stamp | None:
     """Differs when the file was replaced or rewritten; inode numbers alone get reused. None if it is not known."""
     try:
         info = os.stat(path)
@@ -57,8 +59,10 @@ def read_regular(path: Path | str, limit: int) -> bytes:
         info = os.fstat(descriptor)
         if not stat.S_ISREG(info.st_mode):
             raise NotRegular(errno.EINVAL, "not a regular file", str(path))
-        with open(descriptor, "rb", closefd=False) as file:
-            return file.read() if info.st_size < limit else file.read(limit)
+        content = b""
+        while more := os.read(descriptor, min(limit - len(content), max(info.st_size, _LEAST_READ))):
+            content += more
+        return content
     finally:
         os.close(descriptor)
 

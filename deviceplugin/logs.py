@@ -50,7 +50,7 @@ class _NeverBlocking(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._stream = sys.stderr
-        self._waiting: queue.Queue[str | threading.Event] = queue.Queue(_MAX_WAITING)
+        self._waiting: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
         self._refused = self._failed = self._said = 0  # one thread writes each
         threading.Thread(target=self._write_lines, name="log", daemon=True).start()
 
@@ -59,16 +59,14 @@ class _NeverBlocking(logging.Handler):
         return self._refused + self._failed - self._said
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._waiting.put_nowait(self.format(record))
-        except Exception:  # the queue is full, or the record cannot be formatted
-            self._refused += 1
+        with contextlib.suppress(Exception):  # the record cannot be formatted
+            if self._waiting.qsize() < _MAX_WAITING:
+                return self._waiting.put(self.format(record))
+        self._refused += 1
 
     def flush(self) -> None:
-        written = threading.Event()
-        with contextlib.suppress(queue.Full):
-            self._waiting.put_nowait(written)
-            written.wait(_FLUSH_TIME)
+        self._waiting.put(written := threading.Event())
+        written.wait(_FLUSH_TIME)
 
     def _write_lines(self) -> None:
         while True:

@@ -1,7 +1,6 @@
 """Keeps the daemon's long-lived tasks running, so that none can die alone and unnoticed."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -98,7 +97,10 @@ class Prompt(asyncio.Event):
 
     async def sleep(self, seconds: float | None) -> None:
         """Returns at once if it was set since the last call."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self.wait()
+        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self.set)
+        try:
+            await self.wait()
+        finally:
+            if timer:
+                timer.cancel()
         self.clear()

@@ -1,6 +1,5 @@
 """Text for people. What comes from the host or a user must never act as a control sequence."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -17,6 +16,8 @@ def storable(text: str) -> str:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    import difflib
+
     by_lower = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0)
     return by_lower[matches[0]] if matches else None

@@ -87,7 +87,7 @@ def test_an_egm_node_goes_only_with_all_of_its_gpus(rig):
 def test_unknown_and_unhealthy_ids_are_refused_with_the_reason(mixed):
     mixed.start()
     mixed.node.remove(GPU_B)
-    mixed.expect(T4, 2, 1)
+    mixed.expect_reasons(GPU_B, "gone")
     assert refusal(mixed, T4, ["../7"]) == ("NOT_FOUND", f"{T4} has no device '../7' on this node")
     assert refusal(mixed, T4, [vgpu_id(HOST_A, 0)])[0] == "NOT_FOUND"
     code, details = refusal(mixed, T4, [GPU_A, GPU_B])

@@ -1,6 +1,5 @@
 """The `run` command, which is the daemon."""
 
-import gc
 import os
 import re
 from typing import Any
@@ -71,12 +70,8 @@ def run(log_format: str, read_key: str | None, **options: Any) -> None:
 
     A flag or variable wins over the same setting in the configuration file.
     """
-    # Modules last as long as the process. Left in the collector's view, they add 20 ms to each full collection.
-    gc.disable()
     from deviceplugin.daemon import main
 
-    gc.freeze()
-    gc.enable()
     settings = settings_from(**options, read_key=read_key or os.urandom(MIN_LENGTH).hex())
     if settings.kube_api and not settings.node_name:
         raise BadInput("--kube-api needs --node-name, or NODE_NAME in the environment")

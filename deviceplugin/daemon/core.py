@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 _MAX_REST = 0.2
+_FIRST_LISTS_TAKE, _SENDING_TAKES = 0.5, 0.005
 
 
 class LockLost(Exception):
@@ -72,9 +73,6 @@ class Daemon:
         self._pods = PodResources(settings.pod_resources_socket, settings.pod_name, book.kubelet)
         self.tracker = Tracker(state, book, products, config.config, settings.node_name)
         self._watch = watch = WatchService(settings, self.tracker, telemetry, self._news.set, self._on_rebind)
-        watch.file_events.watch(settings.plugin_dir, self._on_plugin_dir)
-        if settings.config_file:
-            watch.file_events.watch(settings.config_file.parent, self._on_config_dir, writes=True)
         self.loop = loop = Loop(self.tracker, self._store, watch, self._pods, self._news)
         self._handout = Handout(settings.paths, book, loop, state.boot.idle_counts)
         self._endpoints = Endpoints(settings.plugin_dir, Allocator(self._handout, book, loop), telemetry, tasks)
@@ -97,12 +95,12 @@ class Daemon:
     def sources(self) -> list[SourceState]:
         dropped = f"{logs.dropped_lines()} lines could not be written" if logs.dropped_lines() else ""
         return [
-            *self._watch.source_state(),
+            *self._watch.source_states(),
             self._pods.source_state,
             *(self._changes.source_states(self.tracker.config) if self._changes else [SourceState("repair", "off")]),
             self._config.source_state,
             *(self._dra.source_states() if self._dra else ()),
-            *self._nvml.source_state(),
+            *self._nvml.source_states(),
             self._store.source_state,
             self._admin.source_state,
             SourceState("log", "reduced" if dropped else "working", dropped),
@@ -125,6 +123,7 @@ class Daemon:
             "watch": self._watch.run,
             "holders": lambda: self._pods.keep_asking(lambda: self.tracker.config.timings, self._news.set),
             "state": self._store.keep_saved,
+            "events": self._listen_after_first_lists,
             **({"kubernetes-api": self._cluster.run} if self._cluster else {}),
         }
         helpers = [self._tasks.start(name, work) for name, work in works.items()]
@@ -147,6 +146,14 @@ class Daemon:
         if self.loop.has_listed:
             await self._store.save()
 
+    async def _listen_after_first_lists(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LISTS_TAKE):
+                while not self.loop.has_listed or any(self._endpoints.problems().values()):
+                    await asyncio.sleep(_SENDING_TAKES)
+        await asyncio.sleep(_SENDING_TAKES)
+        self._watch.listen(self._on_plugin_dir, self._on_config_dir)
+
     async def _keep_publishing(self) -> None:
         self._news.set()
         while True:
@@ -165,10 +172,12 @@ class Daemon:
         config.refresh()
         self._book.refresh()
         (scanned, reports), reloaded = watch.observations(), config.config is not self.tracker.config
+        earlier = self.loop.cards
         cards = self.loop.refresh(*[Configured(config.config)] * reloaded, scanned, *reports)
         if self._dra:
             self._dra.changed(cards)
-        await asyncio.sleep(0)  # the list goes out before the housekeeping
+        if cards is not earlier:
+            await asyncio.sleep(0)  # the list goes out before the housekeeping
         if reloaded:
             watch.wakeup.scan()
         if config.settling:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 _SHUTDOWN_TIME = 1.2
 _LISTENING_TAKES = 0.5
+_START_TAKES = 1.0
 
 
 def run(settings: Settings) -> NoReturn:
@@ -51,6 +53,9 @@ async def _serve(settings: Settings, config: ConfigSource, products: dict[str, s
     loop, lock = asyncio.get_running_loop(), NodeLock(settings.plugin_dir)
     # One each for the state file, a claim's files, the metrics and name look-ups.
     loop.set_default_executor(ThreadPoolExecutor(max_workers=4))
+    # Modules last as long as the process. Left in the collector's view, they add 20 ms to each full collection.
+    gc.freeze()
+    loop.call_later(_START_TAKES, gc.enable)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)

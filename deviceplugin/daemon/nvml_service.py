@@ -103,7 +103,7 @@ class NvmlService:
         self.poller.helper.kill()
         self._listener.helper.kill()
 
-    def source_state(self) -> list[SourceState]:
+    def source_states(self) -> list[SourceState]:
         if why := self._why_off():
             return [SourceState(source, "off", str(why), code_of(why)) for source in ("nvml", "nvml-events")]
         polls = (

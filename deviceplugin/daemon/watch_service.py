@@ -4,20 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Set
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from deviceplugin.api.status import SourceState
 from deviceplugin.cards.incident_queue import IncidentQueue
 from deviceplugin.cards.observations import Reported, Scanned
 from deviceplugin.cards.tracker import Tracker
 from deviceplugin.config.settings import Settings
-from deviceplugin.host.file_events import FileEvents
 from deviceplugin.host.kmsg import KernelLog
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.uevents import Uevent, Uevents
 from deviceplugin.logs import fields
 from deviceplugin.tasks import Prompt
 from deviceplugin.telemetry import Telemetry
+
+if TYPE_CHECKING:
+    from deviceplugin.host.file_events import FileEvents
 
 _MAX_NAMED = 4096
 
@@ -95,23 +97,35 @@ class WatchService:
         self.wakeup = wakeup = Wakeup()
         self.incidents = IncidentQueue(tracker, wakeup.reconsider)
         self.kernel_log = KernelLog(settings.paths, self.incidents.from_log)
-        self.file_events = events = FileEvents()
+        self._settings = settings
+        self._file_events: FileEvents | None = None
         self._scanner = Scanner(settings.paths, on_news=on_news)
         self._uevents = Uevents(self._on_uevent)
         self._rounds: set[asyncio.Task[None]] = set()
         self.last_round: float | None = None  # when the last whole periodic one began; None until the first has ended
         self._complained_at = float("-inf")
-        paths = settings.paths
+
+    def listen(self, on_plugin_dir: Callable[[], None], on_config_dir: Callable[[], None]) -> None:
+        """Opens the sources of events, whose libraries are slow to import, and then looks for what was missed."""
+        from deviceplugin.host.file_events import FileEvents
+
+        self._file_events = events = FileEvents()
+        settings, paths = self._settings, self._settings.paths
         # inotify is silent on real sysfs, where uevents do this job, but it fires on a fake tree.
         for directory in (paths.vfio, paths.pci_devices, paths.mdev_devices):
             events.watch_entries(directory, self._on_entries)
         for directory in (paths.dev, settings.plugin_dir.parent):
-            events.watch(directory, wakeup.scan)
+            events.watch(directory, self.wakeup.scan)
+        events.watch(settings.plugin_dir, on_plugin_dir)
         if paths.kmsg.is_file():
             events.watch(paths.kmsg, self.kernel_log.drain, writes=True)
+        if settings.config_file:
+            events.watch(settings.config_file.parent, on_config_dir, writes=True)
+        self.wakeup.scan()
 
-    def source_state(self) -> list[SourceState]:
-        return [part.source_state for part in (self._scanner, self._uevents, self.file_events, self.kernel_log)]
+    def source_states(self) -> list[SourceState]:
+        files = self._file_events.source_state if self._file_events else SourceState("file-events", "idle")
+        return [self._scanner.source_state, self._uevents.source_state, files, self.kernel_log.source_state]
 
     def observations(self) -> tuple[Scanned, list[Reported]]:
         scanner = self._scanner
@@ -122,12 +136,12 @@ class WatchService:
         self.wakeup.scan_everything()  # after a failure, nothing says what was missed
         while True:
             due = await self.wakeup.next(self._tracker.config.timings.interval)
+            # Before the reads, so that no change falls between them and their events.
             if due.full:
-                # Before the reads, so that no change falls between them and their events.
-                self._uevents.maintain()
                 self.kernel_log.maintain()
-            if due.full or due.anywhere:
-                self.file_events.maintain()
+            if self._file_events and (due.full or due.anywhere):
+                self._uevents.maintain()
+                self._file_events.maintain()
             await self._begin_round(due)
             if not due.full:
                 await asyncio.sleep(_MIN_REST)
@@ -136,7 +150,7 @@ class WatchService:
         named, started = due.named | self.incidents.take_subjects(), time.monotonic()
         if self.last_round is None:
             await self._scanner.scan(True, named)  # the first list must be whole
-            reads: Set[asyncio.Future[None]] = set()
+            reads: Set[asyncio.Future[Any]] = set()
         elif due.scan or named:
             reads = self._scanner.start(due.full, named, anywhere=due.anywhere)
         else:
@@ -149,7 +163,7 @@ class WatchService:
         self._rounds.add(ending := asyncio.create_task(self._end_round(reads, due.full, started)))
         ending.add_done_callback(self._rounds.discard)
 
-    async def _end_round(self, reads: Set[asyncio.Future[None]], full: bool, started: float) -> None:
+    async def _end_round(self, reads: Set[asyncio.Future[Any]], full: bool, started: float) -> None:
         if reads:
             await asyncio.wait(reads, timeout=_SLOW_ROUND)
         self._telemetry.scanned(full, time.monotonic() - started)

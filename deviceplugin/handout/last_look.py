@@ -60,9 +60,11 @@ class LastLook:
 
     def open_elsewhere(self, device: Device, snapshot: Snapshot, idle: occupancy.IdleCounts) -> Finding | None:
         function, opener = snapshot.functions.get(device.id), snapshot.openers.get(device.group or "")
+        if not (function or opener):
+            return None
         if opener and use.group_opened_by(self._paths, opener.descriptor) != device.group:
             opener = None
         members = (function.address, *function.mates) if function and device.kind is Kind.PASSTHROUGH else ()
-        uses = {address: use.read_use(self._paths, address) for address in members}
+        uses = {address: use.read_use(self._paths, address, snapshot.uses.get(address)) for address in members}
         evidence = occupancy.evidence_of_use(function, uses, opener, idle)
         return occupancy.open_elsewhere(device.id, device.group, evidence) if evidence else None

@@ -58,7 +58,7 @@ class Attributes:
 
     def optional_text(self, name: str) -> str:
         try:
-            return self.text_if_present(name)
+            return self._guard.read(self.directory, name, self._gpu).decode(errors="replace").strip()
         except Hung:
             raise
         except OSError:

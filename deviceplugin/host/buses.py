@@ -1,13 +1,17 @@
 """Which card each PCI function and mdev is on. It takes only links and listings, so it cannot hang."""
 
 import os
+import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from deviceplugin import files
 from deviceplugin.addresses import first_function, is_address
 from deviceplugin.files import unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
+
+_COARSEST_FILE_TIME = 1.0
 
 
 class Members(NamedTuple):
@@ -26,22 +30,38 @@ class Buses:
         self._functions: dict[str, int] = {}
         self._mdevs: dict[str, int] = {}
         self._members: dict[str, tuple[dict[str, int], dict[str, int]]] = {}
+        self._handed_out: dict[str, Members] = {}  # copies, which the scan threads read
+        self._nodes_stamp: tuple[files.Stamp | None, float] = None, 0.0  # and when it was first seen
+        self._nodes_listed_at = float("-inf")
         self.nodes: dict[str, int] = {}  # in /dev/vfio
         self.card_of: dict[str, str] = {}
         self.changed: set[str] = set()  # the entries that came, went or were replaced; for the caller to empty
         self.changed_cards: set[str] = set()
 
     def members(self, card: str) -> Members:
-        functions, mdevs = self._members.get(card, ({}, {}))
-        return Members(dict(functions), dict(mdevs))
+        """The same object until one comes or goes."""
+        if card not in self._handed_out and card in self._members:
+            self._handed_out[card] = Members(*map(dict, self._members[card]))
+        return self._handed_out.get(card) or Members()
 
     def list_all(self) -> None:
         """Raises OSError, as does `look_up`. What was learned by then stands."""
+        began = time.monotonic()
         for directory, known in self._tables():
+            if known is self.nodes and self._nodes_are_unchanged():
+                continue
             found = sysfs.inodes(directory)
             if found != known:
                 for name in {name for name, _ in found.items() ^ known.items()}:
                     self._update(known, name, found.get(name))
+        self._nodes_listed_at = began
+
+    def _nodes_are_unchanged(self) -> bool:
+        """Unlike sysfs, /dev gives a directory a new time when its entries change, though only a coarse one."""
+        stamp = files.stamp(self._vfio)
+        if stamp is None or stamp != self._nodes_stamp[0]:
+            self._nodes_stamp = stamp, time.monotonic()
+        return self._nodes_listed_at > self._nodes_stamp[1] + _COARSEST_FILE_TIME
 
     def look_up(self, names: Iterable[str]) -> None:
         """For an event: it costs the same however many devices the node has."""
@@ -69,6 +89,7 @@ class Buses:
         self.changed.add(name)
         if earlier := self.card_of.pop(name, None):
             self.changed_cards.add(earlier)
+            self._handed_out.pop(earlier, None)
             del self._members[earlier][table is self._mdevs][name]
             if not any(self._members[earlier]):
                 del self._members[earlier]
@@ -78,12 +99,14 @@ class Buses:
         table[name] = inode
         if card:
             self.changed_cards.add(card)
+            self._handed_out.pop(card, None)
             self.card_of[name] = card
             self._members.setdefault(card, ({}, {}))[table is self._mdevs][name] = inode
 
     def _find_card(self, name: str, is_mdev: bool) -> str | None:
         address = sysfs.parent_name(f"{self._mdev}/{name}") if is_mdev else name
+        if is_mdev and address in self.card_of:
+            return self.card_of[address]
         if not is_address(address):
             return None
-        known = self.card_of.get(address) if is_mdev else None
-        return known or first_function(sysfs.link_name(f"{self._pci}/{address}/physfn") or address)
+        return first_function(sysfs.link_name(f"{self._pci}/{address}/physfn") or address)

@@ -1,27 +1,29 @@
 """Reads one card: its functions, its VFs and their vGPUs. The card is the unit of scanning."""
 
-from collections.abc import Callable, Container, Set
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from deviceplugin.host import sysfs
-from deviceplugin.host.attributes import trouble_from
+from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.buses import Members
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.mdev_scan import MdevScanner
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.pci_scan import PciScanner
-from deviceplugin.host.snapshot import Snapshot, Trouble, Use
+from deviceplugin.host.pci_scan import NVIDIA_VENDOR, PciScanner
+from deviceplugin.host.snapshot import Function, Snapshot, Use
 from deviceplugin.host.use import read_use
 from deviceplugin.host.vgpu_types import MdevTypes
+
+_NOTHING = Snapshot()
 
 
 class Round(NamedTuple):
     """What the cards that are read for one reason have in common."""
 
     full: bool
-    nodes: Container[str]  # in /dev/vfio
+    nodes: Mapping[str, int]  # in /dev/vfio
     pci_bound: sysfs.BoundDevices
     mdev_bound: sysfs.BoundDevices
 
@@ -31,53 +33,70 @@ class CardScanner:
 
     def __init__(self, paths: HostPaths, guard: Guard, clock: Callable[[], float]) -> None:
         self._paths = paths
+        self._guard = guard
         self._clock = clock
-        self._pci = PciScanner(paths, guard, clock)
-        self._mdev = MdevScanner(paths, guard, clock, self._pci)
-        self._mdev_types = MdevTypes(paths, guard)
-        self._last = Snapshot()
+        self._parts: tuple[PciScanner, MdevScanner, MdevTypes] | None = None
+        self._last = _NOTHING
+        self._node_names = {"vfio"}  # that its devices would have in /dev/vfio
 
     def read(self, members: Members, named: Set[str], this: Round) -> Snapshot:
         """Runs under the card's guard. `named` are the devices and groups that events have named."""
-
-        def is_stale(device: str, group: str | None) -> bool:
-            return group is None or group in named or device in named
-
-        self._pci.scan(this.full, is_stale, members.functions, this.pci_bound)
-        self._mdev.scan(this.full, is_stale, members.mdevs, this.mdev_bound)
-        functions, mdevs = dict(self._pci.functions), dict(self._mdev.mdevs)
-        groups = {one.group for records in (functions, mdevs) for one in records.values() if one.group}
-        nodes = {name for name in ("vfio", *groups) if name in this.nodes}
-        nodes.update(name for group in groups - nodes if (name := f"noiommu-{group}") in this.nodes)
-        uses, troubles = self._read_uses()
-        functions |= {address: replace(functions[address], trouble=trouble) for address, trouble in troubles.items()}
+        if self._parts is None:
+            if self._is_foreign(members):
+                return Snapshot(foreign=frozenset((*members.functions, *members.mdevs)))
+            pci = PciScanner(self._paths, self._guard, self._clock)
+            self._parts = (
+                pci,
+                MdevScanner(self._paths, self._guard, self._clock, pci),
+                MdevTypes(self._paths, self._guard),
+            )
+        (pci, mdev, mdev_types), last = self._parts, self._last
+        pci.scan(this.full, named, members.functions, this.pci_bound)
+        mdev.scan(this.full, named, members.mdevs, this.mdev_bound)
+        uses, troubled = self._read_uses(pci.functions)
+        functions, mdevs = pci.functions | troubled, last.mdevs if mdev.mdevs == last.mdevs else dict(mdev.mdevs)
+        types, names = mdev_types.read(functions.values()), self._node_names
+        if functions != last.functions or mdevs is not last.mdevs:
+            names = {"vfio", *(one.group for records in (functions, mdevs) for one in records.values() if one.group)}
+        nodes = this.nodes.keys() & names
+        if len(nodes) < len(names):
+            nodes |= this.nodes.keys() & {f"noiommu-{group}" for group in names - nodes}
         snapshot = Snapshot(
             functions=functions,
             mdevs=mdevs,
-            foreign=frozenset((*self._pci.foreign, *self._mdev.foreign)),
-            unidentified=dict(self._pci.unidentified),
+            foreign=frozenset((*pci.foreign, *mdev.foreign)),
+            unidentified=dict(pci.unidentified),
             vfio_nodes=frozenset(nodes),
-            creatable_types=self._pci.creatable_types,
+            creatable_types=pci.creatable_types,
             uses=uses,
-            mdev_types=self._mdev_types.read(functions.values()),
+            mdev_types=types,
         )
-        if snapshot != self._last:
-            self._last = snapshot
+        if snapshot != last:
+            self._last, self._node_names = snapshot, names
         return self._last
 
-    def _read_uses(self) -> tuple[dict[str, Use], dict[str, Trouble]]:
-        uses, troubles = {}, {}
-        for function in self._pci.functions.values():
-            for address in (function.address, *function.mates) if sysfs.is_vfio_driver(function.driver) else ():
+    def _is_foreign(self, members: Members) -> bool:
+        """Most of a node's slots are. False when in doubt."""
+        try:
+            files = (Attributes(self._guard, f"{self._paths.pci_devices}/{address}") for address in members.functions)
+            return all(function.hex("vendor", 4) != NVIDIA_VENDOR for function in files)
+        except OSError:
+            return False
+
+    def _read_uses(self, functions: Mapping[str, Function]) -> tuple[dict[str, Use], dict[str, Function]]:
+        """And the functions whose use cannot be read, each with that trouble."""
+        uses, troubled, last = {}, {}, self._last
+        for key, function in functions.items():
+            for address in (key, *function.mates) if sysfs.is_vfio_driver(function.driver) else ():
+                use = last.uses.get(address)
                 try:
-                    use = read_use(self._paths, address)
+                    use = read_use(self._paths, address, use)
                 except OSError as error:
-                    use, earlier = self._last.uses.get(address), self._last.functions.get(function.address, function)
-                    trouble = trouble_from(error, earlier.trouble, self._clock())
-                    troubles[function.address] = trouble if use else replace(trouble, lasting=True)  # never read
+                    trouble = trouble_from(error, last.functions.get(key, function).trouble, self._clock())
+                    troubled[key] = replace(function, trouble=trouble if use else replace(trouble, lasting=True))
                 if use:
                     uses[address] = use
-        return uses, troubles
+        return uses, troubled
 
 
 def unread(last: Snapshot, members: Members, error: OSError, now: float) -> Snapshot:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from watchdog import events
 from watchdog.observers import Observer
-from watchdog.observers.api import BaseObserver, EventEmitter, ObservedWatch
+from watchdog.observers.api import BaseObserver, EventEmitter
 
 from deviceplugin.api.status import SourceState
 from deviceplugin.text import cause
@@ -105,7 +105,7 @@ class _FlagEmitter(EventEmitter):
 
 
 class _Active(NamedTuple):
-    watch: ObservedWatch
+    emitter: EventEmitter
     inode: int
     # An open descriptor keeps the inode number from going to the directory's successor.
     descriptor: int
@@ -115,7 +115,7 @@ class _Target(events.FileSystemEventHandler):
     """Runs its callback on the loop, once for any number of events that arrive meanwhile."""
 
     def __init__(self, path: Path, callback: Callable[[Set[str] | None], None], writes: bool) -> None:
-        self.path = path
+        self.path = str(path)
         self.filter = [*_ENTRIES, events.FileModifiedEvent] if writes else _ENTRIES
         self.active: _Active | None = None
         self._callback = callback
@@ -169,23 +169,22 @@ class FileEvents:
         except (FileNotFoundError, NotADirectoryError):
             self._release(target)
             return
-        active = target.active
-        alive = active and any(e.watch == active.watch and e.is_alive() for e in observer.emitters)
-        if active and alive and active.inode == inode:
+        if (active := target.active) and active.inode == inode and active.emitter.is_alive():
             return
         self._release(target)
         descriptor = os.open(target.path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             watch = observer.schedule(target, os.path.realpath(target.path), event_filter=target.filter)
+            (emitter,) = (emitter for emitter in observer.emitters if emitter.watch == watch)
         except BaseException:
             os.close(descriptor)
             raise
-        target.active = _Active(watch, os.fstat(descriptor).st_ino, descriptor)
+        target.active = _Active(emitter, os.fstat(descriptor).st_ino, descriptor)
         target.dispatch(events.DirCreatedEvent(f"{target.path}/"))  # for what happened while unwatched
 
     def _release(self, target: _Target) -> None:
         if target.active and self._observer:
             with contextlib.suppress(KeyError, OSError):
-                self._observer.unschedule(target.active.watch)
+                self._observer.unschedule(target.active.emitter.watch)
             os.close(target.active.descriptor)
         target.active = None

@@ -35,17 +35,6 @@ class _Read(Struct):
     started: float
 
 
-def _read(path: str, size: int, offset: int) -> bytes | OSError:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.pread(descriptor, size, offset) if offset else os.read(descriptor, size)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        return error
-
-
 class Guard:
     """Watches the reads of one scan at a time. The daemon has one for each card."""
 
@@ -60,23 +49,28 @@ class Guard:
     def read(self, directory: str, name: str, gpu: str = "", size: int = _PAGE, offset: int = 0) -> bytes:
         """For use by the function given to `run`. Raises OSError, or its subclass Hung."""
         path = f"{directory}/{name}"
-        with self._lock:
-            if self._stuck:
+        if self._stuck or self._late:
+            with self._lock:
                 self._refuse_if_stuck(directory, gpu)
-            if self._late and (path, offset) in self._late:
-                return self._late[path, offset]
-            self._current = attempt = _Read(directory, gpu, path, time.monotonic())
-        result = _read(path, size, offset)
-        with self._lock:
-            if self._current is not attempt:
-                del self._stuck[directory]
-                if isinstance(result, bytes):
-                    self._late[path, offset] = result
-                raise Abandoned
-            self._current = None
-        if isinstance(result, OSError):
-            raise result
-        return result
+                if (path, offset) in self._late:
+                    return self._late[path, offset]
+        self._current = attempt = _Read(directory, gpu, path, time.monotonic())
+        content = None
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                content = os.pread(descriptor, size, offset) if offset else os.read(descriptor, size)
+                return content
+            finally:
+                os.close(descriptor)
+        finally:
+            with self._lock:
+                if self._current is not attempt:
+                    del self._stuck[directory]
+                    if content is not None:
+                        self._late[path, offset] = content
+                    raise Abandoned
+                self._current = None
 
     def forget_late_reads(self) -> None:
         """For a caller that needs the present."""

@@ -1,6 +1,7 @@
 """Reads mdevs, re-reading only what can have changed."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
 
 from msgspec.structs import replace
 
@@ -8,7 +9,7 @@ from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.pci_scan import IsStale, PciScanner
+from deviceplugin.host.pci_scan import PciScanner
 from deviceplugin.host.snapshot import Mdev
 from deviceplugin.host.vf_quick_check import has_instance
 
@@ -22,49 +23,74 @@ class MdevScanner:
         self._guard = guard
         self._clock = clock
         self._pci = pci
+        self._listing: Mapping[str, int] = {}
+        self._plain = defaultdict[str, set[str]](set)  # by driver: those that its listing can show to be unchanged
         self.mdevs: dict[str, Mdev] = {}
         self.foreign: set[str] = set()
 
-    def scan(self, full: bool, is_stale: IsStale, listing: Mapping[str, int], bound: sysfs.BoundDevices) -> None:
-        for uuid in self.mdevs.keys() - listing.keys():
-            del self.mdevs[uuid]
-        self.foreign = set()
+    def scan(self, full: bool, named: Set[str], listing: Mapping[str, int], bound: sysfs.BoundDevices) -> None:
+        """`named` are the devices and groups that events have named."""
+        if not (listing or self._listing):
+            return
+        mdevs = self.mdevs
         type_names: dict[str, str] = {}
+        if listing is not self._listing:
+            for uuid in [uuid for uuid, known in mdevs.items() if listing.get(uuid) != known.inode]:
+                self._forget(uuid)
+            self._listing = listing
+        unchanged: set[str] = set().union(
+            *(own & bound(driver) if full else own for driver, own in self._plain.items())
+        )
+        if named:
+            unchanged = {uuid for uuid in unchanged - named if mdevs[uuid].group not in named}
         # MIG needs an SR-IOV card, so on any other an instance is looked for only now and then.
-        instances_due = full and (self._pci.details_were_due or any(f.physfn for f in self._pci.functions.values()))
-        for uuid, inode in listing.items():
-            known = self.mdevs.get(uuid)
-            if known is None or known.inode != inode or known.type_name is None:
-                self._meet(uuid, inode, known, type_names)
-            elif (
-                not known.driver
-                or known.trouble
-                or is_stale(uuid, known.group)
-                or (full and (known.mig_instance is not None or uuid not in bound(known.driver)))
-                or (instances_due and has_instance(f"{self._devices}/{uuid}"))
-            ):
+        if full and (self._pci.details_were_due or any(parent.physfn for parent in self._pci.functions.values())):
+            unchanged -= self._with_instances(unchanged)
+        self.foreign = set()
+        for uuid in listing.keys() - unchanged if len(unchanged) < len(listing) else ():
+            known = mdevs.get(uuid)
+            if known and known.type_name:
                 self._refresh(known)
+            else:
+                self._meet(uuid, listing[uuid], known, type_names)
+
+    def _with_instances(self, uuids: Set[str]) -> set[str]:
+        """It looks from each parent's directory, which spares the kernel most of each path."""
+        found, by_parent = set[str](), defaultdict[str, list[str]](list)
+        for uuid in uuids:
+            by_parent[self.mdevs[uuid].parent].append(uuid)
+        for parent, own in by_parent.items():
+            try:
+                with sysfs.opened(f"{self._parents}/{parent}") as directory:
+                    found.update(uuid for uuid in own if has_instance(uuid, directory))
+            except OSError:
+                found.update(own)
+        return found
+
+    def _forget(self, uuid: str) -> None:
+        if (known := self.mdevs.pop(uuid, None)) and known.driver:
+            self._plain[known.driver].discard(uuid)
 
     def _meet(self, uuid: str, inode: int, known: Mdev | None, type_names: dict[str, str]) -> None:
         directory = f"{self._devices}/{uuid}"
         parent = sysfs.parent_name(directory)
         function = self._pci.functions.get(parent)
         if function is None:
-            self.mdevs.pop(uuid, None)
+            self._forget(uuid)
             if parent in self._pci.foreign:
                 self.foreign.add(uuid)
             return
-        mdev = Mdev(uuid, inode, parent)
+        type_id = None
         try:
-            mdev = replace(mdev, type_id=sysfs.link_name(f"{directory}/mdev_type"))
-            type_dir = f"{self._parents}/{parent}/mdev_supported_types/{mdev.type_id}"
+            type_id = sysfs.link_name(f"{directory}/mdev_type")
+            type_dir = f"{self._parents}/{parent}/mdev_supported_types/{type_id}"
             if type_dir not in type_names:
                 type_names[type_dir] = Attributes(self._guard, type_dir, function.physfn or parent).text("name")
         except OSError as error:
             trouble = trouble_from(error, known.trouble if known else None, self._clock())
-            self.mdevs[uuid] = replace(mdev, trouble=trouble)
+            self.mdevs[uuid] = Mdev(uuid, inode, parent, type_id, trouble=trouble)
         else:
-            self._refresh(replace(mdev, type_name=type_names[type_dir]))
+            self._refresh(Mdev(uuid, inode, parent, type_id, type_names[type_dir]))
 
     def _refresh(self, known: Mdev) -> None:
         directory, parent = f"{self._devices}/{known.uuid}", self._pci.functions.get(known.parent)
@@ -76,4 +102,7 @@ class MdevScanner:
             mdev = replace(mdev, mig_instance=instance, trouble=None)
         except OSError as error:
             mdev = replace(mdev, trouble=trouble_from(error, known.trouble, self._clock()))
+        self._forget(known.uuid)
         self.mdevs[known.uuid] = known if mdev == known else mdev
+        if mdev.driver and mdev.group and mdev.mig_instance is None and not mdev.trouble:
+            self._plain[mdev.driver].add(known.uuid)

@@ -18,7 +18,7 @@ USUAL_PLACES = (
     "pci.ids",
 )
 _MAX_SIZE = 32 << 20
-_VENDOR = re.compile(r"\n10de[ \t]", re.IGNORECASE)
+_VENDOR = re.compile(r"\n10[dD][eE][ \t]")
 _NEXT_VENDOR = re.compile(r"\n[^\s#]")
 _DEVICE = re.compile(r"^\t([0-9a-fA-F]{4})[ \t]+(\S[^\n]*)", re.MULTILINE)
 

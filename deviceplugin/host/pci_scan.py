@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 
 from msgspec.structs import replace
 
@@ -18,15 +18,12 @@ from deviceplugin.host.vf_quick_check import VfQuickCheck
 from deviceplugin.host.vgpu_types import TypeList
 from deviceplugin.host.vitals import read_bars
 
-_NVIDIA = "10de"
+NVIDIA_VENDOR = "10de"
 _BRIDGE_CLASSES = ("0600", "0604")
 # Link width, error counters and the NUMA node never withdraw a device, and they are most of its reads.
 _DETAILS_EVERY = 5
 _TYPE_LISTS_EVERY = 30
 _DIRECT_REGION = re.compile(r"^0x0*([0-9a-f]+) 0x0*([0-9a-f]+) direct$", re.MULTILINE)
-
-# Whether a device must be read again, given its ID and its group.
-IsStale = Callable[[str, str | None], bool]
 
 
 class PciScanner:
@@ -51,7 +48,7 @@ class PciScanner:
         self.unidentified: dict[str, Trouble] = {}
         self.creatable_types: Mapping[str, Mapping[int, str]] = {}
 
-    def scan(self, full: bool, is_stale: IsStale, listing: Mapping[str, int], bound: sysfs.BoundDevices) -> None:
+    def scan(self, full: bool, named: Set[str], listing: Mapping[str, int], bound: sysfs.BoundDevices) -> None:
         if listing != self._listing:
             self._take_listing(listing)
         self.details_were_due = numa_due = full and self._details_due
@@ -64,10 +61,11 @@ class PciScanner:
             elif (
                 not (known.physfn and known.driver)
                 or known.trouble
-                or is_stale(address, known.group)
+                or known.group is None
+                or not named.isdisjoint((address, known.group))
                 or (full and not self._quick_check.is_unchanged(known, numa_due))
             ):
-                self.functions[address] = self._refresh(known, full, numa_due, named=is_stale(address, ""))
+                self.functions[address] = self._refresh(known, full, numa_due, named=address in named)
         self._learn_types(due=full and self._full_scans % _TYPE_LISTS_EVERY == 0)
         self._full_scans += full
 
@@ -94,7 +92,7 @@ class PciScanner:
         try:
             physfn = sysfs.link_name(f"{self._devices}/{address}/physfn")
             files = self._attributes(address, physfn)
-            ours = is_address(address) and files.hex("vendor", 4) == _NVIDIA
+            ours = is_address(address) and files.hex("vendor", 4) == NVIDIA_VENDOR
         except OSError as error:
             self.functions.pop(address, None)
             self.unidentified[address] = trouble_from(error, self.unidentified.get(address), self._clock())
@@ -139,13 +137,15 @@ class PciScanner:
         # With no driver it leaves its group fit for a VM, which may hold another member.
         is_harmless = not function.physfn and driver in (None, *sysfs.HARMLESS_DRIVERS)
         members = sysfs.group_members(self._groups, group) if group and (for_vms or is_harmless) else []
-        blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and for_vms else ()
+        mates: tuple[str, ...] = ()
+        blockers: tuple[tuple[str, str], ...] = ()
         if members == [function.address]:
             self._quick_check.alone.add(function.address)
         else:
             self._quick_check.alone.discard(function.address)
+            mates = tuple(member for member in members if member != function.address)
+            blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and for_vms else ()
         mdev_capable = not passthrough and exists(f"{directory}/mdev_supported_types")
-        mates = tuple(member for member in members if member != function.address)
         return replace(
             function,
             driver=driver,
@@ -250,6 +250,8 @@ class PciScanner:
         for vf in self.functions.values():
             if vf.vgpu_type is not None and vf.physfn:
                 by_card.setdefault(vf.physfn, []).append(vf)
+        if not (by_card or self._type_lists):
+            return
         self._type_lists = {card: self._type_lists.get(card) or TypeList(self._paths, self._guard) for card in by_card}
         for card, vfs in by_card.items():
             self._type_lists[card].read_if_needed(vfs, due)

@@ -92,7 +92,7 @@ class Scanner:
                 break
         return self.snapshot
 
-    def start(self, full: bool, named: Set[str], anywhere: bool = False) -> Set[asyncio.Future[None]]:
+    def start(self, full: bool, named: Set[str], anywhere: bool = False) -> Set[asyncio.Future[Any]]:
         """As `scan`, but an event's reads only the cards that `named` concerns. Returns the reads that it began."""
         everywhere = full or anywhere or "vfio" in named
         try:
@@ -110,11 +110,11 @@ class Scanner:
                 self._snapshot = snapshot
         return self._snapshot
 
-    def _dispatch(self, full: bool, named: Set[str], everywhere: bool) -> set[asyncio.Future[None]]:
+    def _dispatch(self, full: bool, named: Set[str], everywhere: bool) -> set[asyncio.Future[Any]]:
         buses = self._buses
         changed, moved, buses.changed, buses.changed_cards = buses.changed, buses.changed_cards, set(), set()
         names = changed | named
-        if self._readers:
+        if self._readers and names:
             names.update(self._group_members(names))
         for card in moved - self._readers.keys():
             self._readers[card] = _CardReader(self._paths, self._pool, self._clock)
@@ -141,11 +141,11 @@ class Scanner:
         except OSError:
             return set(self._buses.card_of)
 
-    def _read_card(self, card: str, reader: _CardReader, this: Round) -> asyncio.Future[None]:
+    def _read_card(self, card: str, reader: _CardReader, this: Round) -> asyncio.Future[Any]:
         members, named, asked = self._buses.members(card), reader.named, self._clock()
         reader.busy, reader.named = True, None
         work = functools.partial(reader.scanner.read, members, named or frozenset(), this)
-        read, done = reader.guard.start(work, urgent=not this.full), asyncio.get_running_loop().create_future()
+        read = reader.guard.start(work, urgent=not this.full)
 
         def finish(read: asyncio.Future[Snapshot]) -> None:
             earlier, reader.busy, reader.read_at = reader.seen, False, asked
@@ -154,10 +154,9 @@ class Scanner:
                 self._read_card(card, reader, this._replace(full=False))
             if reader.seen is not earlier or named is not None:
                 self._on_news()
-            done.set_result(None)
 
-        read.add_done_callback(finish)
-        return done
+        read.add_done_callback(finish)  # before any waiter's
+        return read
 
     def _outcome(self, card: str, reader: _CardReader, members: Members, read: asyncio.Future[Snapshot]) -> Snapshot:
         error = read.exception()
@@ -193,18 +192,18 @@ class Scanner:
                     card, reader, Snapshot(unidentified=dict.fromkeys(self._buses.members(card).functions, trouble))
                 )
 
-    def _read_node_facts(self, full: bool, after_event: bool) -> asyncio.Future[None]:
+    def _read_node_facts(self, full: bool, after_event: bool) -> asyncio.Future[Any]:
         def finish(read: asyncio.Future[NodeFacts]) -> None:
             self._reading_node_facts = False
-            done.set_result(None)
             if (found := read.result()) != self._node_facts:
                 self._node_facts = found
                 self._outdate(self._readers)
                 self._on_news()
 
-        self._reading_node_facts, done = True, asyncio.get_running_loop().create_future()
-        self._guard.start(lambda: self._reader.read(full, after_event), urgent=False).add_done_callback(finish)
-        return done
+        self._reading_node_facts = True
+        read = self._guard.start(lambda: self._reader.read(full, after_event), urgent=False)
+        read.add_done_callback(finish)
+        return read
 
     def _outdate(self, cards: Iterable[str]) -> None:
         self._stale = (self._stale or set()).union(cards)

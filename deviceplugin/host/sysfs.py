@@ -3,6 +3,7 @@
 None or empty means that the thing is not there. Any other error is raised, and is never taken for that.
 """
 
+import contextlib
 import functools
 import os
 import re
@@ -29,18 +30,30 @@ def link_name(path: str) -> str | None:
 def parent_name(path: str) -> str:
     """Of the directory that a link points into, which for an mdev is its PCI function."""
     with unless_absent():
-        return os.path.basename(os.path.dirname(os.readlink(path)))
+        return os.readlink(path).rpartition("/")[0].rpartition("/")[2]
     return ""
 
 
 def name_set(directory: str | os.PathLike[str]) -> set[str]:
-    with unless_absent():
+    try:
         return set(filter(str.isascii, os.listdir(directory)))
-    return set()
+    except OSError as error:
+        if is_absence(error):
+            return set()
+        raise
 
 
 def names(directory: str | os.PathLike[str]) -> list[str]:
     return sorted(name_set(directory))
+
+
+@contextlib.contextmanager
+def opened(directory: str | os.PathLike[str]) -> Iterator[int]:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def walk(directory: Path) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -60,8 +73,9 @@ def vf_links(gpu: Path) -> list[Path]:
 
 def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
     """sysfs gives a device that left and returned a new inode number, however quick it was."""
-    with unless_absent(), os.scandir(directory) as entries:
-        return {name: entry.inode() for entry in entries if (name := entry.name).isascii()}
+    with unless_absent(), opened(directory) as descriptor, os.scandir(descriptor) as entries:  # so no path is made
+        found = {entry.name: entry.inode() for entry in entries}
+        return found if "".join(found).isascii() else {name: found[name] for name in filter(str.isascii, found)}
     return {}
 
 

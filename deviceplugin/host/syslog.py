@@ -3,7 +3,6 @@
 The call used here consumes nothing, so the node's own logger loses no line. It cannot be waited on, so it is polled.
 """
 
-import ctypes
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -27,6 +26,8 @@ class Record(NamedTuple):
 
 def read_newest(size: int | None) -> bytes:
     """The newest whole records that fit, or with no size all of them. Raises OSError."""
+    import ctypes
+
     klogctl = ctypes.CDLL(None, use_errno=True).klogctl
     # The ring does not hold the lines' prefixes, which can double the text.
     buffer = ctypes.create_string_buffer(size or 2 * max(klogctl(_SIZE_BUFFER, None, 0), _USUAL_READ))

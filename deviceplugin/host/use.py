@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 
-from deviceplugin.files import read_regular, unless_absent
+from deviceplugin.files import unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import Opener, Use
@@ -14,20 +14,29 @@ _HYPERVISORS = ("qemu", "cloud-hyperviso")  # as in /proc/PID/comm, which is cut
 
 
 def _text(path: str) -> str:
-    return read_regular(path, 4096).decode(errors="replace").strip()
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, 4096).decode(errors="replace").strip()
+    finally:
+        os.close(descriptor)
 
 
-def read_use(paths: HostPaths, address: str) -> Use | None:
-    """None unless the function is on a VFIO driver. Raises OSError if that, or its use, cannot be told."""
+def read_use(paths: HostPaths, address: str, earlier: Use | None = None) -> Use | None:
+    """None unless the function is on a VFIO driver. Raises OSError if that, or its use, cannot be told.
+
+    The link to the driver has a new inode at each binding, so an `earlier` read may tell which driver that is.
+    """
     directory = f"{paths.pci_devices}/{address}"
+    link = f"{directory}/driver"
     with unless_absent():
-        binding = os.lstat(f"{directory}/driver").st_ino
-        if sysfs.is_vfio_driver(sysfs.link_name(f"{directory}/driver")):
+        binding = earlier.binding if earlier else os.lstat(link).st_ino
+        if earlier or sysfs.is_vfio_driver(sysfs.link_name(link)):
             count = _text(f"{directory}/enable")
+            if os.lstat(link).st_ino != binding:
+                return read_use(paths, address) if earlier else None
             if not count.isdecimal():
                 raise OSError(0, f"unexpected content {count[:32]!r}", f"{directory}/enable")
-            if os.lstat(f"{directory}/driver").st_ino == binding:
-                return Use(binding, int(count), int(count) > 0 and _has_vfio_interrupt(paths, address))
+            return Use(binding, int(count), int(count) > 0 and _has_vfio_interrupt(paths, address))
     return None
 
 

@@ -9,9 +9,9 @@ from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import Function
 
 
-def has_instance(directory: str) -> bool:
+def has_instance(directory: str, within: int | None = None) -> bool:
     """A hint that a vGPU's MIG instance is worth reading. The driver can add the file at any time."""
-    return os.access(f"{directory}/nvidia/gpu_instance_id", os.F_OK)
+    return os.access(f"{directory}/nvidia/gpu_instance_id", os.F_OK, dir_fd=within)
 
 
 class VfQuickCheck:

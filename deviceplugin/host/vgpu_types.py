@@ -73,7 +73,8 @@ class MdevTypes:
             self._names = {}
             return {}
         directory, known = f"{self._devices}/{parent.address}/mdev_supported_types", self._names
-        files = Attributes(self._guard, directory)
         with contextlib.suppress(OSError):
-            self._names = {key: known.get(key) or files.text(f"{key}/name") for key in sysfs.name_set(directory)}
+            if (listed := sysfs.name_set(directory)) != known.keys():
+                files = Attributes(self._guard, directory)
+                self._names = {key: known.get(key) or files.text(f"{key}/name") for key in listed}
         return {parent.card: self._names}

@@ -1,6 +1,7 @@
 """The newest list of one resource, and when to send it."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Mapping
 
@@ -71,7 +72,13 @@ class Feed:
         return api.ListAndWatchResponse.FromString(b"".join(self._encoded.values()))
 
 
-def _encode_device(device_id: str, healthy: bool, numa: int | None) -> bytes:
+@functools.cache
+def _encoded_state(healthy: bool, numa: int | None) -> bytes:
     topology = None if numa is None else api.TopologyInfo(nodes=[api.NUMANode(ID=numa)])
-    device = api.Device(ID=device_id, health="Healthy" if healthy else "Unhealthy", topology=topology)
-    return api.ListAndWatchResponse(devices=[device]).SerializeToString()
+    return api.Device(health="Healthy" if healthy else "Unhealthy", topology=topology).SerializeToString()
+
+
+def _encode_device(device_id: str, healthy: bool, numa: int | None) -> bytes:
+    alone = api.ListAndWatchResponse()
+    alone.devices.add(ID=device_id).MergeFromString(_encoded_state(healthy, numa))
+    return alone.SerializeToString()

@@ -1,10 +1,9 @@
 """The five RPCs of one resource."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -21,6 +20,7 @@ from deviceplugin.text import printable
 _log = logging.getLogger(__name__)
 
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+_LOG_AFTER = 0.01
 _MAX_DETAILS = 2000  # gRPC drops a status that outgrows its metadata limit
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -37,6 +37,7 @@ class Servicer(DevicePluginServicer):
         self._allocator = allocator
         self._telemetry = telemetry
         self._on_stream = on_stream
+        self._unlogged: list[list[str]] = []  # the devices of each container
         self.open_streams = 0
         self.was_watched = False
 
@@ -62,38 +63,43 @@ class Servicer(DevicePluginServicer):
     async def GetPreferredAllocation(
         self, request: api.PreferredAllocationRequest, context: _Context
     ) -> api.PreferredAllocationResponse:
-        response = api.PreferredAllocationResponse()
-        with self._timed("GetPreferredAllocation"):
-            for container in request.container_requests:
-                available, required = container.available_deviceIDs[:], container.must_include_deviceIDs[:]
-                try:
-                    chosen = self._allocator.prefer(self._resource, available, required, container.allocation_size)
-                except Exception:
-                    # An error would fail the pod, whereas the kubelet tops up a short answer.
-                    _log.exception("could not choose devices", extra=fields(resource=self._resource))
-                    chosen = required
-                response.container_responses.add(deviceIDs=chosen)
+        response, started = api.PreferredAllocationResponse(), time.perf_counter()
+        for container in request.container_requests:
+            available, required = container.available_deviceIDs[:], container.must_include_deviceIDs[:]
+            try:
+                chosen = self._allocator.prefer(self._resource, available, required, container.allocation_size)
+            except Exception:
+                # An error would fail the pod, whereas the kubelet tops up a short answer.
+                _log.exception("could not choose devices", extra=fields(resource=self._resource))
+                chosen = required
+            response.container_responses.add(deviceIDs=chosen)
+        self._telemetry.served("GetPreferredAllocation", time.perf_counter() - started)
         return response
 
     async def Allocate(self, request: api.AllocateRequest, context: _Context) -> api.AllocateResponse:
-        containers = [list(container.devices_ids) for container in request.container_requests]
-        response = api.AllocateResponse()
+        containers = [container.devices_ids[:] for container in request.container_requests]
+        response, started = api.AllocateResponse(), time.perf_counter()
         try:
-            with self._timed("Allocate"):
-                grants = await self._allocator.allocate(self._resource, containers)
+            grants = await self._allocator.allocate(self._resource, containers)
         except Refused as refusal:
             _log.warning("refused to allocate: %s", refusal, extra=fields(resource=self._resource))
             unknown = isinstance(refusal, UnknownDevice)
             code = grpc.StatusCode.NOT_FOUND if unknown else grpc.StatusCode.FAILED_PRECONDITION
             await context.abort(code, printable(str(refusal))[:_MAX_DETAILS])
+        finally:
+            self._telemetry.served("Allocate", time.perf_counter() - started)
         for grant in grants:
             answer = response.container_responses.add(envs=grant.variables)
             for node in grant.device_nodes:
                 answer.devices.add(container_path=node, host_path=node, permissions="mrw")
-        asyncio.get_running_loop().call_soon(self._log_allocation, containers)
+        # Not at once, or the log would compete with this answer, and with the pod's next call.
+        if not self._unlogged:
+            asyncio.get_running_loop().call_later(_LOG_AFTER, self._log_allocations)
+        self._unlogged += containers
         return response
 
-    def _log_allocation(self, containers: list[list[str]]) -> None:
+    def _log_allocations(self) -> None:
+        containers, self._unlogged = self._unlogged, []
         for ids in containers:
             _log.info("allocated", extra=fields(resource=self._resource, devices=",".join(ids)))
 
@@ -101,11 +107,3 @@ class Servicer(DevicePluginServicer):
         self, request: api.PreStartContainerRequest, context: _Context
     ) -> api.PreStartContainerResponse:
         return api.PreStartContainerResponse()
-
-    @contextlib.contextmanager
-    def _timed(self, method: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._telemetry.served(method, time.perf_counter() - started)

@@ -58,13 +58,14 @@ def log_changes(old: Cards | None, new: Cards) -> list[Transition]:
 
 
 def _news_of(verdict: Verdict, was: Verdict | None) -> Iterator[_Line]:
-    about = {"device": verdict.device.id, "resource": verdict.reported_as}
     before = was.findings if was else ()
     if verdict.kept_name and not (was and was.kept_name):
         message = "device keeps the name and ID under which a pod may hold it"
-        _log.info(message, extra=fields(**about, listed_id=verdict.listed_id))
+        _log.info(
+            message, extra=fields(device=verdict.device.id, resource=verdict.reported_as, listed_id=verdict.listed_id)
+        )
     if verdict.healthy and was is None:
-        _log.info("device is Healthy", extra=fields(**about))
+        yield _Line(verdict, "device is Healthy")
     elif verdict.healthy and was and not was.healthy:
         yield _Line(verdict, "device is Healthy", cleared=",".join(dict.fromkeys(found.reason for found in was.faults)))
     elif set(verdict.findings) < set(before):

@@ -69,22 +69,23 @@ class Store:
         while True:
             await self._prompted.wait()
             self._prompted.clear()
-            if await asyncio.shield(self.save()):
+            if self.problem or self._writing.locked() or self._unsaved():
+                await asyncio.shield(self.save())
                 await asyncio.sleep(_REST)
 
-    async def save(self) -> bool:
-        """Writes if the state changed, or if the file was changed or deleted behind our back. Says if it tried."""
+    async def save(self) -> None:
         async with self._writing:
-            content = msgspec.json.encode(self.state)
-            if (content, files.stamp(self._path)) == self._on_disk:
-                self.problem = None
-                return False
             try:
-                await asyncio.to_thread(self._write, content)
+                if content := self._unsaved():
+                    await asyncio.to_thread(self._write, content)
                 self.problem = None
             except (OSError, RuntimeError) as error:  # the second, if no thread can be started
                 self.problem = f"cannot write {self._path} ({cause(error)}); a restart would lose what is new"
-            return True
+
+    def _unsaved(self) -> bytes | None:
+        """The file's content, if the state has changed, or the file was changed or deleted behind our back."""
+        content = msgspec.json.encode(self.state)
+        return None if (content, files.stamp(self._path)) == self._on_disk else content
 
     def _write(self, content: bytes) -> None:
         make_directory(self._path.parent, self._plugin_dir)
