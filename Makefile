@@ -3,7 +3,7 @@ BIN := .venv/bin
 IN_GUEST = hack/lab/kernel/run env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 TEST_PATIENCE=120 \
 	$(BIN)/pytest -c /dev/null -p no:cacheprovider --rootdir . --confcutdir tests/kernel -v --color no $(ARGS)
 
-.PHONY: demo test test-long lint generate test-compat test-manifests test-cluster test-kernel test-gpu kind bench bench-fleet soak clean bytecode
+.PHONY: demo test test-long lint generate test-compat test-manifests test-cluster test-kernel test-gpu kind bench bench-kernel bench-fleet soak clean bytecode
 
 demo: .venv/runtime
 	$(BIN)/deviceplugin demo
@@ -43,6 +43,9 @@ kind:
 
 bench: bytecode
 	$(BIN)/python -m hack.bench $(ARGS)
+
+bench-kernel: bytecode
+	$(IN_GUEST) tests/kernel/bench_uevent.py
 
 bench-fleet: bytecode
 	hack/with-tools $(BIN)/python -m hack.bench_fleet $(ARGS)

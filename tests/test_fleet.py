@@ -285,3 +285,11 @@ def test_a_gpu_that_is_not_offered_is_mentioned_unless_it_is_excluded(fleet):
         ["no-driver"],
         ["excluded"],
     ]
+
+
+def test_it_loads_neither_grpc_nor_protobuf(fleet):
+    fleet.add("a")
+    fleet.environment["PYTHONPROFILEIMPORTTIME"] = "1"
+    result = fleet.run()
+    loaded = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert T4 in result.stdout and "httpx2" in loaded and not loaded & {"grpc", "google"}

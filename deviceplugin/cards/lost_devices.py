@@ -9,7 +9,6 @@ class LostDevices:
     """A lost device stays listed for a while, so that allocatable falls before capacity does."""
 
     def __init__(self) -> None:
-        self._present: Mapping[str, Device] = {}
         self._lost_at: dict[str, float] = {}
         self.devices: dict[str, Device] = {}
 

@@ -9,7 +9,6 @@ import click
 
 from deviceplugin import files
 from deviceplugin.cli.options import BadInput, node_options, settings_from
-from deviceplugin.doctor.bundle import make_bundle
 from deviceplugin.text import cause, printable
 
 bundle_file = click.argument("file", type=click.Path(path_type=Path, dir_okay=False, readable=False, allow_dash=True))
@@ -40,4 +39,6 @@ def bundle(file: Path, **options: Any) -> None:
     sysfs facts and kernel-log lines. It names pods and VMs, and holds no credential. It works with or
     without a daemon.
     """
+    from deviceplugin.doctor.bundle import make_bundle  # not above, because the fleet view uses this module
+
     save_bundle(file, lambda: make_bundle(settings_from(**options)))

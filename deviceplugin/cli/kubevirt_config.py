@@ -8,7 +8,6 @@ import yaml
 from deviceplugin.cli.options import BadInput, input_errors, node_options, output_option, settings_from
 from deviceplugin.cli.output import finish_with, print_json, wrapped
 from deviceplugin.config import yaml_text
-from deviceplugin.doctor.survey import survey
 from deviceplugin.kubevirt.check import Nodes, check_all
 from deviceplugin.kubevirt.cr import HCO_V1, HCO_V1BETA1, KUBEVIRT, Cr, NotKubeVirtConfig, read_crs
 from deviceplugin.kubevirt.patch import ALLOW_LIST, merged, needed, repeated_selectors
@@ -58,6 +57,8 @@ def kubevirt_config(kind: str, existing: BinaryIO | None, output: str, all_types
     The output is a merge patch whose lists replace the CR's. `deviceplugin fleet kubevirt-config`
     covers every node, and keeps what the CR has. With --check the exit status is 1 on a problem.
     """
+    from deviceplugin.doctor.survey import survey  # not above, because the fleet view uses this module
+
     settings = settings_from(**options)
     with input_errors():
         status = survey(settings, use_nvml=True).status

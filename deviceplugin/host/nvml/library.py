@@ -1,5 +1,7 @@
 """Finds libnvidia-ml without loading it, so that a node without it starts no helper."""
 
+import contextlib
+import errno
 import os
 import re
 from pathlib import Path
@@ -14,24 +16,22 @@ _MAX_LINKS = 16
 
 def find_library(root: Path, driver_root: Path) -> Path | None:
     """The driver root comes first: its library matches the driver that it loaded."""
-    candidates = [(base, f"{directory}/{NAME}") for base in (driver_root, root) for directory in _DIRECTORIES]
+    bases = filter(os.path.isdir, map(str, (driver_root, root)))
+    candidates = [(base, f"{directory}/{NAME}") for base in bases for directory in _DIRECTORIES]
     search_path = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    candidates += [(Path("/"), f"{directory}/{NAME}") for directory in search_path if directory.startswith("/")]
-    try:
-        cached = _IN_LINKER_CACHE.findall((root / "etc/ld.so.cache").read_bytes())
-    except OSError:
-        cached = []
-    candidates += [(root, os.fsdecode(path)) for path in cached]
+    candidates += [("/", f"{directory}/{NAME}") for directory in search_path if directory.startswith("/")]
+    with contextlib.suppress(OSError), open(f"{root}/etc/ld.so.cache", "rb") as cache:
+        candidates += [(str(root), os.fsdecode(path)) for path in _IN_LINKER_CACHE.findall(cache.read())]
     return next(filter(None, (_resolve(base, path) for base, path in candidates)), None)
 
 
-def _resolve(base: Path, relative: str) -> Path | None:
+def _resolve(base: str, relative: str) -> Path | None:
     """Follows links as if `base` were /, because Debian's alternatives are absolute."""
-    path = base / relative.lstrip("/")
+    path = os.path.join(base, relative.lstrip("/"))
     for _ in range(_MAX_LINKS):
         try:
             target = os.readlink(path)
-        except OSError:
-            return path if os.path.isfile(path) else None
-        path = base / target.lstrip("/") if target.startswith("/") else path.parent / target
+        except OSError as error:
+            return Path(path) if error.errno == errno.EINVAL and os.path.isfile(path) else None
+        path = os.path.join(base if target.startswith("/") else os.path.dirname(path), target.lstrip("/"))
     return None
