@@ -19,8 +19,10 @@ RUN /opt/venv/bin/pip install --no-cache-dir --no-deps /src && /opt/venv/bin/pip
 # The stand-in NVML, for the simulated overlay. Nothing loads it from where the image keeps it.
 FROM ${BASE} AS simulator
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+COPY requirements/dev.txt /
+RUN python3 -m venv /venv && /venv/bin/pip install --no-cache-dir -c /dev.txt --target /header nvidia-nvml-dev
 COPY deviceplugin/sim/fake_nvml.c /
-RUN gcc -shared -fPIC -s -Wl,-soname,libnvidia-ml.so.1 -o /fake-nvml.so /fake_nvml.c -ldl
+RUN gcc -shared -fPIC -s -I/header/nvidia/cu13/include -Wl,-soname,libnvidia-ml.so.1 -o /fake-nvml.so /fake_nvml.c -ldl
 
 FROM ${BASE}
 # With a read-only root Python cannot cache bytecode, and the base image ships none.

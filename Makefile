@@ -34,7 +34,7 @@ test-kernel: bytecode
 	$(IN_GUEST) tests/kernel/test_provisioning.py
 	BAD_FIRMWARE=1 $(IN_GUEST) tests/kernel/bad_firmware.py
 
-test-gpu: .venv/runtime
+test-gpu: .venv/dev
 	$(BIN)/python -m hack.gpu_check dist/test-gpu.pyz
 	$(PYTHON) dist/test-gpu.pyz $(ARGS)
 
@@ -49,6 +49,7 @@ bench-kernel: bytecode
 
 bench-fleet: bytecode
 	hack/with-tools $(BIN)/python -m hack.bench_fleet $(ARGS)
+	$(BIN)/python -m hack.bench_rollout
 
 soak: bytecode
 	$(BIN)/python -m hack.soak $(ARGS)

@@ -3,6 +3,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from deviceplugin.sim.writes import acting
+
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # read when gRPC is imported
 
 import pytest
@@ -48,6 +50,15 @@ def operator_rig(scratch):
 def mixed(rig):
     presets.mixed(rig.node)
     return rig
+
+
+@pytest.fixture
+def live(rig):
+    """`writes` has the card and kind of each write that reached the node."""
+    presets.bare(rig.node)
+    rig.writes = []
+    with acting(rig.node, lambda *one: rig.writes.append(one)) as rig.still:
+        yield rig
 
 
 @pytest.fixture

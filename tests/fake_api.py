@@ -1,4 +1,4 @@
-"""Just enough of a Kubernetes API server to receive events and a Node's condition."""
+"""Just enough of a Kubernetes API server to receive events and a Node's condition, and to keep Leases."""
 
 import contextlib
 import json
@@ -7,8 +7,18 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests import fake_leases
+
 
 class Handler(BaseHTTPRequestHandler):
+    def parse_request(self):
+        if is_sound := super().parse_request():
+            self.server.requests += 1
+            if self.path.startswith(fake_leases.PATH):
+                self.server.leases.serve(self)
+                return False
+        return is_sound
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.attempts.append(body)
@@ -47,6 +57,8 @@ class Handler(BaseHTTPRequestHandler):
 class FakeApi(ThreadingHTTPServer):
     """With `tls`, a certificate, its key and the CA that the client is given, it speaks HTTPS."""
 
+    request_queue_size = 1024
+
     def __init__(self, kubeconfig, tls=None, handler=Handler):
         super().__init__(("127.0.0.1", 0), handler)
         cluster = {"server": f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"}
@@ -57,6 +69,7 @@ class FakeApi(ThreadingHTTPServer):
             cluster["certificate-authority"] = str(tls[2])
         self.writes, self.status, self.answering = [], 200, threading.Event()
         self.attempts, self.dripping, self.labels = [], False, {}
+        self.leases, self.requests = fake_leases.Leases(), 0
         self.runtime = "containerd://2.1.4"
         self.refusals = []  # the statuses for the next events
         self.answering.set()
@@ -71,9 +84,17 @@ class FakeApi(ThreadingHTTPServer):
 
     def __exit__(self, *_):
         self.dripping = False
+        self.leases.end_watches()
         self.answering.set()
         self.shutdown()
         self.server_close()
+
+    @contextlib.contextmanager
+    def away(self):
+        self.status = 503
+        self.leases.end_watches()
+        yield
+        self.status = 200
 
     def events(self, kind):
         return [body for method, _, body in self.writes if method == "POST" and body["involvedObject"]["kind"] == kind]

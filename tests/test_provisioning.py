@@ -12,64 +12,20 @@ from deviceplugin.sim.presets import L40S_TYPES, card, companion
 from deviceplugin.sim.tree import write
 from deviceplugin.sim.writes import acting
 from tests.fake_api import FakeApi
+from tests.provisioning_rig import (
+    HOST,
+    L40S,
+    PASSTHROUGH,
+    assert_in_order,
+    becomes,
+    config,
+    listed,
+    plan,
+    progress,
+    reaches,
+    t4s,
+)
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually, foreign_assignment
-
-L40S = "0000:d8:00.0"
-PASSTHROUGH, HOST = "use: passthrough", "use: host"
-
-
-def config(rules, mode="on"):
-    listed = ", ".join(f"{{match: {{address: '{address}'}}, {rule}}}" for address, rule in rules.items())
-    return (
-        f"provision: '{mode}'\ncards: [{listed}]\ntimings: {{kubeletWarmUp: 0, repairBackoff: 100ms, driverQuiet: 0}}\n"
-    )
-
-
-def t4s(count, kind="2Q"):
-    return f"vgpus: {{GRID T4-{kind}: {count}}}"
-
-
-@pytest.fixture
-def live(rig):
-    """`writes` has the card and kind of each write that reached the node."""
-    presets.bare(rig.node)
-    rig.writes = []
-    with acting(rig.node, lambda *one: rig.writes.append(one)) as rig.still:
-        yield rig
-
-
-def progress(rig, address):
-    return next(one.provisioning for one in rig.status().cards if one.address == address)
-
-
-def reaches(rig, address, stage, saying=""):
-    def probe():
-        found = progress(rig, address)
-        return (found.stage, saying if saying in found.detail else found.detail)
-
-    eventually(probe, (stage, saying))
-
-
-def listed(rig):
-    return {one.name.partition("/")[2]: (one.capacity, one.allocatable) for one in rig.status().resources}
-
-
-def becomes(rig, rules, expected):
-    rig.configure(config(rules)) if rig.daemons else rig.start(config=config(rules))
-    eventually(lambda: listed(rig), {name: (count, count) for name, count in expected.items()})
-    for address in rules:
-        reaches(rig, address, "as-declared")
-
-
-def assert_in_order(rig, *writes):
-    lines = [line["message"] for line in rig.daemon.logs("provisioning: ")]
-    places = [next(place for place, line in enumerate(lines) if write in line) for write in writes]
-    assert places == sorted(places)
-
-
-def plan(rig, text):
-    result = rig.cli("plan", "-", "-o", "json", stdin=text)
-    return result.returncode, {one["address"]: one for one in json.loads(result.stdout)["cards"]}
 
 
 def test_a_bare_node_gets_all_three_kinds_and_the_same_uuids_after_a_reboot(live):
@@ -112,7 +68,8 @@ def test_it_changes_the_least_and_none_of_it_is_a_failure(live):
             "True"
         }
     history, metrics = live.ask("history", GPU_B).history, live.daemon.metrics()
-    assert {entry.event for entry in history} == {"provisioning"} and "from vfio-pci to nvidia" in history[-1].detail
+    assert {entry.event for entry in history} == {"provisioning"}, history
+    assert "from vfio-pci to nvidia" in history[-1].detail
     assert metrics['deviceplugin_steps_total{outcome="done",step="create-vgpu",writer="provisioning"}'] == 20
     assert not [name for name in metrics if name.startswith("deviceplugin_card_problem")]
 
@@ -153,11 +110,6 @@ def given_to_a_container(rig):
     return "pod default/cuda", lambda: rig.kubelet.finish("cuda")
 
 
-def without_the_nodes_processes(rig):
-    write(rig.node.paths.proc / "2/comm", "sh")
-    return "hostPID", lambda: write(rig.node.paths.proc / "2/comm", "kthreadd")
-
-
 def without_a_record_of_holders(rig):
     rig.kubelet.stop()
     (rig.kubelet.plugin_dir / "kubelet_internal_checkpoint").write_text("{")
@@ -175,7 +127,6 @@ def beside_an_operator_that_is_not_ready(rig):
     [
         opened_by_a_container,
         given_to_a_container,
-        without_the_nodes_processes,
         without_a_record_of_holders,
         beside_an_operator_that_is_not_ready,
     ],
@@ -267,19 +218,23 @@ def test_a_type_that_only_the_driver_can_refuse_rolls_back_once(live):
     assert [kind for _, kind in live.writes] == ["bind", "unbind", "bind", "unbind", "bind"]
 
 
-@pytest.mark.slow
-def test_a_failure_rolls_back_backs_off_and_gives_up_until_cleared(live):
-    becomes(live, {GPU_B: t4s(2)}, {"GRID_T4-2Q": 2})
-    before = live.node.mdevs(GPU_B)
+def test_a_failure_rolls_back_and_stops_its_rule_until_cleared(live):
+    becomes(live, {GPU_A: t4s(1), GPU_B: t4s(1)}, {"GRID_T4-2Q": 2})
+    before = live.node.mdevs(GPU_A)
     (refusal := live.node.tree.private / f"refuses-{VFIO}").touch()
-    live.configure(config({GPU_B: PASSTHROUGH}))
-    eventually(lambda: "Gave up after 3" in progress(live, GPU_B).detail, timeout=120)
-    assert f"could not move {GPU_B} from nvidia to vfio-pci" in progress(live, GPU_B).detail
-    assert live.node.mdevs(GPU_B) == before
+    live.writes.clear()
+    live.configure(config({"*": PASSTHROUGH}, most=1) + f"exclude: {{address: '{L40S}'}}")
+    eventually(
+        lambda: sorted(progress(live, gpu).stage for gpu in (GPU_A, GPU_B) if progress(live, gpu).stopped),
+        ["failed", "waiting"],
+    )
+    (failed,) = dict(live.writes)
+    assert f"could not move {failed} from nvidia to vfio-pci" in progress(live, failed).detail
+    assert "back as it was" in progress(live, failed).detail and live.node.mdevs(GPU_A) == before
     live.expect(T4_2Q, 2, 2)
     refusal.unlink()
-    assert "provisioning tries" in live.ask("clear", GPU_B).message
-    live.expect(T4, 1, 1)
+    assert "provisioning tries" in live.ask("clear", failed).message
+    live.expect(T4, 2, 2)
 
 
 @pytest.mark.parametrize(
@@ -386,10 +341,14 @@ def test_mig_backed_types_follow_the_order_and_keep_what_stays(live, nvml):
     becomes(live, {a100: "vgpus: {GRID A100-2-10C: 2, GRID A100-1-5C: 3}"}, {"GRID_A100-2-10C": 2, "GRID_A100-1-5C": 3})
     assert len(large & {one.id for one in live.status().devices}) == 2
     becomes(live, {a100: "vgpus: {GRID A100-4C: 2}"}, {"GRID_A100-4C": 2})
-    nvml.set(a100, "mig-needs-reset", 1)
+    nvml.set(a100, "mig-status", 16)
     live.configure(config({a100: "vgpus: {GRID A100-1-5C: 1}"}))
-    eventually(
-        lambda: [line for line in live.daemon.logs("provisioning: failed") if "back as it was" in line["detail"]]
+    reaches(
+        live, a100, "failed", "the GPU needs a reset; set the mode with nvidia-smi, and reboot. It is back as it was"
+    )
+    assert (
+        listed(live) == {"GRID_A100-4C": (2, 2)}
+        and not nvml.library.with_name("fake-nvml").joinpath(f"{a100}.mig-next").exists()
     )
 
 

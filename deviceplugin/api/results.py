@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deviceplugin.api.status import HolderStatus, Identity, Stage
+from deviceplugin.api.status import HolderStatus, Identity, Stage, VgpuType
 
 
 class Result(Struct, frozen=True):
@@ -39,11 +39,53 @@ class CardPlan(Struct, frozen=True, rename="camel"):
     steps: tuple[str, ...] = ()
     then: str = ""  # what can be planned only after those steps
     waits_for: str = ""
+    change: str = ""  # such as 8 × T4-2Q → 16 × T4-1Q
+    holders: tuple[str, ...] = ()  # the VMs and pods that it waits for
 
 
-class Preview(Struct, frozen=True):
+class Capacity(Struct, frozen=True):
+    """Of one resource."""
+
+    before: int = 0
+    after: int = 0
+    unsure: int = 0  # the cards that add as many as fit, which only their driver can tell
+
+
+class RuleUse(Struct, frozen=True):
+    """Of one rule under `cards`. Whatever it matches and does not take, an earlier rule has."""
+
+    rule: str
+    matches: int
+    takes: int
+
+
+class Preview(Struct, frozen=True, rename="camel"):
     provision: str
     cards: list[CardPlan]
+    capacity: dict[str, Capacity] = {}
+    rules: list[RuleUse] = []
+    declared_types: list[VgpuType] = []
+
+
+class RuleRow(Struct, frozen=True):
+    """One entry of `kubectl gpus rollout --output json`."""
+
+    rule: str
+    goal: str
+    cards: dict[str, int]  # by state
+    stopped: str
+
+
+class RolloutRow(Struct, frozen=True):
+    """A card that is not as declared."""
+
+    node: str
+    address: str
+    rule: str
+    state: str
+    since: str
+    detail: str
+    holders: list[str]
 
 
 class Reach(StrEnum):

@@ -19,6 +19,7 @@ class TypeFacts(Struct, frozen=True):
     id: str  # an mdev type's directory, or the number that a VF takes
     most: int | None = None  # on one card
     mig_profile: int | None = None
+    per_instance: int | None = None  # how many share one MIG instance
 
 
 class NameOwner(Struct, frozen=True):
@@ -83,6 +84,20 @@ class Target(Struct, frozen=True):
     use: str  # passthrough, vgpu or host
     vgpus: dict[str, int] = {}  # by type; 0 is as many as fit
     driver: str | None = None  # where it is not the usual one for that use
+    ends_mig: bool = False  # for `host`, where MIG mode is the operator's unless vGPUs had it on
+
+
+class Binding(Struct, frozen=True):
+    driver: str | None
+    override: str | None = None  # as in driver_override; None if that could not be read
+
+
+class AsItWas(Struct, frozen=True):
+    """What a way back restores, beside the card's vGPUs."""
+
+    bindings: dict[str, Binding] = {}  # by physical function
+    has_vfs: bool = False
+    mig: tuple[bool, bool] | None = None  # the mode and the pending one, as first seen on NVIDIA's driver
 
 
 class Work(Struct):
@@ -100,6 +115,34 @@ class Work(Struct):
     next_at: float = 0.0
     reached: int | None = None  # the card's inode when we last brought it to the goal
     undone: list[float] = []  # when someone else changed it after that
+    driver_load: str = ""  # tells one load of NVIDIA's driver from the next, as of `reached`
+    was: AsItWas = AsItWas()
+    rule: str = ""  # its ID
+    confined: bool = False  # this try has only added or deleted vGPUs, beside others that went on serving
+    needs_place: bool = False
+    has_stopped_rule: bool = False  # by its refusal, which counts once
+    waiting_since: float = 0.0  # on the wall clock
+
+    @property
+    def is_committed(self) -> bool:
+        """The card is between two set-ups, and must reach one of them."""
+        return self.active and (self.rolling_back or (self.batches > 0 and not self.confined))
+
+
+class SetUp(Struct, frozen=True):
+    """The last time that a card was as declared."""
+
+    goal: Target
+    boot: str
+
+
+class Stop(Struct):
+    """A rule that a card of this node has stopped."""
+
+    card: str
+    why: str
+    is_published: bool = False  # as a Lease
+    outdated_at: float | None = None  # when the rule left the configuration, on the wall clock
 
 
 class Boot(Struct):
@@ -127,6 +170,8 @@ class Boot(Struct):
     repairs: dict[str, RepairTries] = {}
     work: dict[str, Work] = {}
     writing: dict[str, str] = {}  # the cards that a write may still be changing, each with the policy that began it
+    confined: dict[str, tuple[str, ...]] = {}  # those of them that go on serving, each with the vGPUs that it deletes
+    places: dict[str, float] = {}  # in the budget, by kind and card: until when each is certainly ours
     # dra
     container_runtime: str = ""  # as the Node gives it
 
@@ -212,6 +257,7 @@ class State(Struct):
     history: list[HistoryEntry] = []
     standing: dict[str, dict[str, str]] = {}  # by card: the faults and holders whose end the history has yet to tell
     node_labels: dict[str, str] | None = None  # as last known
+    labels_read_for: str = ""  # the digest of the rules that were in force before those were read
     name_owners: dict[str, NameOwner] = {}  # by resource
     last_listed: dict[str, dict[str, int]] = {}  # by card: how many devices of each resource
     # holders
@@ -222,6 +268,9 @@ class State(Struct):
     dra_driver: str | None = None  # the name under which those were prepared
     # dra
     dra_cards: set[str] = set()  # those that are served over DRA now, whatever the configuration wants
+    # changes
+    set_up: dict[str, SetUp] = {}  # by card
+    stops: dict[str, Stop] = {}  # by rule
     # report
     condition: tuple[bool, float] | None = None  # the Node's, and since when
     # daemon

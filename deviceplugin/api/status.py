@@ -10,6 +10,7 @@ from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Action, Severity
 
 CONDITION_TYPE = "GPUDevicesHealthy"
+WHOLE_NODE = "node"  # in place of a device's ID
 OVER_DRA = "dra:"  # before the name of a resource whose devices are served over DRA
 
 
@@ -73,6 +74,12 @@ class Progress(Struct, frozen=True):
     stage: Stage
     detail: str = ""
     withholds: tuple[str, ...] = ()  # the cards whose free devices are withdrawn meanwhile
+    withdraws: tuple[str, ...] = ()  # the vGPUs that are about to be deleted from a card that goes on serving
+    rule: str = ""  # the rule's ID
+    goal: str = ""  # in words
+    place: str = ""  # in the budget: drain or change
+    stopped: str = ""  # why the rule is stopped
+    since: str = ""  # when it began to wait
 
     @property
     def is_problem(self) -> bool:
@@ -234,6 +241,7 @@ class Status(_Part, frozen=True):
     vgpu_types: list[VgpuType] = []
     config_digest: str = ""  # equal on nodes with the same configuration
     matched_rules: list[str] = []
+    declared_types: list[VgpuType] = []  # by the rules under `cards`. One that no driver has confirmed has no `id`
     container_runtime: str = ""  # known only where DRA is in use
 
     @property

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Severity
 from deviceplugin.api.saved import Fault, KnownCard
 from deviceplugin.api.status import CardUse, Kind, Progress
@@ -42,6 +43,7 @@ class Standing(NamedTuple):
     progress: Progress | None
     withheld: tuple[Fault, ...]
     in_write: bool
+    leaving: tuple[str, ...]
 
 
 class CardInputs(NamedTuple):
@@ -70,7 +72,9 @@ class Past(NamedTuple):
 
 def assess(address: str, inputs: CardInputs, past: Past, now: Moment) -> Card:
     seen, devices, standing = inputs.found.seen, inputs.found.devices, inputs.standing
-    findings = Findings(seen, [*inputs.remembered, *cordon_faults(standing.cordons), *standing.withheld], inputs.config)
+    leaving = (Fault(key, reasons.PROVISIONING, f"{key} is about to be deleted") for key in standing.leaving)
+    on_purpose = [*cordon_faults(standing.cordons), *standing.withheld, *leaving]
+    findings = Findings(seen, [*inputs.remembered, *on_purpose], inputs.config)
     found = {key: findings.of_gpu(key) for key, function in seen.functions.items() if function.is_card}
     for device in devices.values():
         found[device.id] = findings.of_present(device) + findings.configured(_in_use(device, inputs))
@@ -87,6 +91,7 @@ def assess(address: str, inputs: CardInputs, past: Past, now: Moment) -> Card:
         standing.progress,
         tuple(fault.reason for fault in standing.withheld),
         standing.in_write,
+        standing.leaving,
         inputs.over_dra,
     )
     verdicts, settling = _verdicts(card, inputs, past, now)
@@ -203,7 +208,7 @@ def _is_planned(card: Card, device: Device, holder: Holder | None, pools: Pools)
         return False
     if card.is_planned_work or card.cordons.keys() & {device.id, device.gpu, device.parent} or pools.cordon_of(device):
         return True
-    return device.id not in card.devices and _has_moved_on(card, device)
+    return device.id in card.leaving or (device.id not in card.devices and _has_moved_on(card, device))
 
 
 def _has_moved_on(card: Card, lost: Device) -> bool:

@@ -71,6 +71,7 @@ class Card(Struct, frozen=True):
     progress: Progress | None = None  # if it has a rule under `cards`
     withheld: tuple[str, ...] = ()  # the reasons, while it or a card of its IOMMU group is changed or changes sides
     in_write: bool = False  # a write to it or its group has begun, and may not have ended
+    leaving: tuple[str, ...] = ()  # the vGPUs that are about to be deleted, while the others go on serving
     over_dra: bool = False
     verdicts: Mapping[str, Verdict] = {}  # by device, lost ones included
     notices: tuple[Finding, ...] = ()  # its concerns, and why any part of it is not offered
@@ -121,9 +122,10 @@ class Cards(Struct, eq=False, dict=True):
     verdicts: Mapping[str, Verdict] = {}  # of every card, by device
     snapshot: Snapshot = Snapshot()
     holders: Holders = Holders()
-    promised: Mapping[str, str] = {}  # by card on DRA's side: why a claim may yet come for it
+    promised: Mapping[str, str] = {}  # by card or leaving vGPU on DRA's side: why a claim may yet come for it
     contested_names: Sequence[str] = ()  # that both mdevs and PCI devices would have
     about_node: tuple[Finding, ...] = ()
+    is_cordoned: bool = False  # as a whole, so nothing may write to the host or use NVML
 
     @property
     def notices(self) -> list[Finding]:
@@ -163,14 +165,21 @@ class Cards(Struct, eq=False, dict=True):
                 cards[function.group].add(function.card)
         return cards
 
-    def who_holds(self, address: str) -> str | None:
-        """In words, whoever has or may have any part of the card or of its IOMMU groups."""
-        if self.holders.unknown:
-            return "a record of who holds what: neither the kubelet's checkpoint nor pod-resources can be read"
+    def holders_of(self, address: str) -> list[str]:
+        """The names of those who are known to have any part of the card or of its IOMMU groups."""
         cards = [self.by_address[key] for key in self.sharing(address) if key in self.by_address]
         holders = [holder for card in cards for holder in (*card.holders.by_device.values(), *self._containers(card))]
-        promises = (self.promised[card.address] for card in cards if card.address in self.promised)
-        return some(sorted({holder.name for holder in holders})) or next(promises, None)
+        return sorted({holder.name for holder in holders})
+
+    def who_holds(self, address: str, only: Sequence[str] | None = None) -> str | None:
+        """In words, whoever has or may have any part of the card or of its IOMMU groups, or `only` these vGPUs."""
+        if self.holders.unknown and (only is None or only):
+            return "a record of who holds what: neither the kubelet's checkpoint nor pod-resources can be read"
+        if only is None:
+            names, subjects = self.holders_of(address), list(self.sharing(address))
+        else:
+            names, subjects = [held.name for key in only if (held := self.holders.by_device.get(key))], list(only)
+        return some(names) or next((self.promised[key] for key in subjects if key in self.promised), None)
 
     def _containers(self, card: Card) -> Iterator[Holder]:
         """NVIDIA's plugins name a GPU by its UUID, or by an index that could be any."""

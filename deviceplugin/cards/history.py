@@ -117,7 +117,7 @@ def _standing(history: History, card: Card) -> dict[str, tuple[str, list[str]]]:
     found += [(finding, key) for key, verdict in card.verdicts.items() for finding in verdict.findings]
     at_work = card.progress is not None and bool(card.progress.withholds)  # its devices come and go at our own hands
     for finding, key in found:
-        if _is_fault(finding) and not (at_work and finding.reason in _OF_OUR_OWN_MAKING):
+        if _is_fault(finding) and not ((at_work or key in card.leaving) and finding.reason in _OF_OUR_OWN_MAKING):
             standing.setdefault(f"fault {finding.reason}", (f"{finding.reason}: {finding.message}", []))[1].append(key)
     for key, holder in card.holders.by_device.items():
         if key in card.verdicts and (holder.pod_uid or holder.pod):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Set
 
 from deviceplugin.api import reasons
+from deviceplugin.api.status import WHOLE_NODE
 from deviceplugin.cards.card import Card
 from deviceplugin.cards.devices import as_passthrough
 from deviceplugin.config.pools import Pools
@@ -10,14 +11,12 @@ from deviceplugin.health.finding import Finding, finding
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
 
-NODE = "node"
-
 
 def about_node(snapshot: Snapshot) -> Iterator[Finding]:
     if not snapshot.functions:
-        yield finding(reasons.NO_GPU, NODE, "no NVIDIA GPU is on the PCI bus; waiting for one")
+        yield finding(reasons.NO_GPU, WHOLE_NODE, "no NVIDIA GPU is on the PCI bus; waiting for one")
     if "vfio" not in snapshot.vfio_nodes:
-        yield finding(reasons.NO_VFIO, NODE, "/dev/vfio/vfio does not exist; waiting for it")
+        yield finding(reasons.NO_VFIO, WHOLE_NODE, "/dev/vfio/vfio does not exist; waiting for it")
 
 
 def about_idle_gpu(gpu: Function, snapshot: Snapshot) -> Finding:

@@ -43,6 +43,7 @@ class Labelled(NamedTuple):
     """The Node's labels, as the API server has them."""
 
     labels: Mapping[str, str]
+    read_for: str  # the digest of the rules that were in force when they were asked for
 
 
 class Cordoned(NamedTuple):
@@ -76,6 +77,7 @@ class Changing(NamedTuple):
 
     progress: Mapping[str, Progress] = {}
     writing: Mapping[str, str] = {}
+    confined: Mapping[str, tuple[str, ...]] = {}  # those of them that go on serving, each with the vGPUs that go
 
 
 class Sides(NamedTuple):
@@ -83,7 +85,7 @@ class Sides(NamedTuple):
 
     over_dra: frozenset[str] = frozenset()
     moving: Mapping[str, str] = {}  # the cards that wait to change sides, each with where to
-    promised: Mapping[str, str] = {}  # the cards for which a claim may yet come, each with why
+    promised: Mapping[str, str] = {}  # the cards and vGPUs for which a claim may yet come, each with why
     obstacle: str | None = None  # why no claim could be prepared
 
 

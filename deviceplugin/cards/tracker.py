@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from deviceplugin.api import reasons
 from deviceplugin.api.saved import Fault, KnownCard, State
-from deviceplugin.api.status import Stage
+from deviceplugin.api.status import WHOLE_NODE, Progress, Stage
 from deviceplugin.cards.assess import CardInputs, Moment, Past, Standing, assess, open_by
 from deviceplugin.cards.card import Card, Cards, Verdict
 from deviceplugin.cards.devices import Discovered, discover
@@ -80,13 +80,13 @@ class Tracker:
         self._node_name = node_name
         self._clock = clock
         self._now = Moment(clock(), time.time())
-        self._pools = Pools(config, node_name, state.node_labels)
+        self._pools = Pools(config, node_name, state.node_labels, state.labels_read_for)
         self._history = History(state)
         self._known = KnownCards(state, products, self._history)
         self._catalogue = Catalogue(state, products, config)
         self._nvml = NvmlVerdicts(self.ledger)
         self._devices = LostDevices()
-        self._changing = Changing(writing=dict(state.boot.writing))
+        self._changing = Changing({}, dict(state.boot.writing), dict(state.boot.confined))
         self._sides = Sides(frozenset(state.dra_cards))
         self._counted = False  # until the first scan, no card is missing
         self._found: dict[str, Discovered] = {}
@@ -149,14 +149,15 @@ class Tracker:
             case Configured(config):
                 self.config = self._catalogue.config = config
                 return self._select_anew()
-            case Labelled(labels) if labels != self.state.node_labels:
-                self.state.node_labels = dict(labels)
+            case Labelled(labels, read_for) if observation != (self.state.node_labels, self.state.labels_read_for):
+                self.state.node_labels, self.state.labels_read_for = dict(labels), read_for
                 return self._select_anew()
             case TypesSurveyed(card, types) if gpu := self._found.get(card, _NOT_THERE).card:
                 self._catalogue.learn_facts(gpu, self._found[card].all_types(), types)
             case Changing(progress):
                 for card, was in self._changing.progress.items():
-                    if was.withholds and card in progress and not progress[card].withholds:
+                    now = progress.get(card, Progress(Stage.LEFT_ALONE))
+                    if (was.withholds and not now.withholds) or not set(was.withdraws) <= set(now.withdraws):
                         self._forget_lost(card)  # what provisioning took away is no failure
                 self._changing = observation
             case Sides():
@@ -178,7 +179,7 @@ class Tracker:
         return set()
 
     def _select_anew(self) -> set[str]:
-        self._pools = Pools(self.config, self._node_name, self.state.node_labels)
+        self._pools = Pools(self.config, self._node_name, self.state.node_labels, self.state.labels_read_for)
         return self._discover(self.snapshot.cards)
 
     def _take_snapshot(self, snapshot: Snapshot) -> set[str]:
@@ -330,6 +331,7 @@ class Tracker:
             self._sides.promised,
             sorted(winners),
             node,
+            WHOLE_NODE in self.state.cordons,
         )
 
     def _inputs(self) -> tuple[dict[str, CardInputs], Mapping[str, bool]]:
@@ -375,6 +377,10 @@ class Tracker:
     def _cordons_by_card(self) -> Mapping[str, Mapping[str, str]]:
         by_card, devices = defaultdict[str, dict[str, str]](dict), self._devices.devices
         for subject, cordon in self.state.cordons.items():
+            if subject == WHOLE_NODE:
+                for card in {*self._found, *self.state.cards}:
+                    by_card[card].setdefault(card, cordon.reason)
+                continue
             card = self._card_of.get(subject) or (devices[subject].card if subject in devices else subject)
             by_card[card][subject] = cordon.reason
         return by_card
@@ -392,7 +398,9 @@ class Tracker:
             concerns += self._known.concerns(address, serves, self._now.wall - self.config.timings.warning_lasts)
         if own and own.is_problem:
             concerns.append(finding(reasons.NOT_AS_DECLARED, address, f"{address} is not as declared: {own.detail}"))
-        policy, withheld = self._changing.writing.get(address), []
+        in_write, deleting, withheld = address in self._changing.writing, self._changing.confined.get(address), []
+        policy = self._changing.writing.get(address) if deleting is None else None
+        leaving = tuple(sorted({*(own.withdraws if own else ()), *(deleting or ())}))
         at_work = next((key for key, other in progress.items() if address in other.withholds), None)
         if at_work or policy == "provisioning":
             withheld.append(Fault(address, reasons.PROVISIONING, f"{at_work or address} is being provisioned"))
@@ -400,4 +408,4 @@ class Tracker:
             withheld.append(Fault(address, reasons.UNDER_REPAIR, f"{address} or its IOMMU group is being repaired"))
         if side := self._sides.moving.get(address):
             withheld.append(Fault(address, reasons.CHANGING_SIDES, f"{address} moves to {side} once it is free"))
-        return Standing(known, tuple(concerns), cordons, excluded, own, tuple(withheld), policy is not None)
+        return Standing(known, tuple(concerns), cordons, excluded, own, tuple(withheld), in_write, leaving)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from deviceplugin.api.saved import State, TypeFacts
 from deviceplugin.config.schema import Config
-from deviceplugin.config.values import PciId
+from deviceplugin.config.values import Glob, PciId, short_type
 from deviceplugin.host.snapshot import Function
 
 
@@ -39,7 +39,8 @@ class Catalogue:
         for key, new in surveyed.items():
             old = facts.get(name := names.get(key, key), new)
             profile = old.mig_profile if new.mig_profile is None else new.mig_profile
-            facts[name] = replace(new, most=new.most or old.most, mig_profile=profile)
+            shared = new.per_instance or old.per_instance
+            facts[name] = replace(new, most=new.most or old.most, mig_profile=profile, per_instance=shared)
         if facts != self.facts(gpu):
             self._state.boot.catalogs[gpu.model] = facts
             self.revision += 1
@@ -52,3 +53,10 @@ class Catalogue:
 
     def facts(self, gpu: Function) -> Mapping[str, TypeFacts]:
         return self._state.boot.catalogs.get(gpu.model, {})
+
+
+def type_named(typed: str, types: Mapping[str, TypeFacts]) -> str | None:
+    """The type that someone means by its whole name, its ID or its short name."""
+    exact = (name for name, facts in types.items() if Glob.parse(typed) in (Glob.parse(name), facts.id.lower()))
+    alike = (name for name in types if short_type(name).lower() == short_type(typed).lower())
+    return next(exact, None) or next(alike, None)

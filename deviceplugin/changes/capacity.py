@@ -1,12 +1,15 @@
 """Whether a card can give the vGPUs that are asked of it, and how many `max` is."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from deviceplugin.api.saved import TypeFacts
-from deviceplugin.changes.facts import Facts, Refusal
-from deviceplugin.config.values import Glob
+from deviceplugin.cards.vgpu_types import type_named
+from deviceplugin.changes.facts import Facts, Refusal, TooFewVfs
 
 # As in GRID T4-2Q, or for a MIG-backed type, GRID A100-2-10C: two slices, and 10 GB.
 _SIZES = re.compile(r".*?(?:-([0-9]))?-([0-9]+)[A-Z]+[0-9]?")
@@ -27,6 +30,10 @@ class Wanted(NamedTuple):
     @property
     def gigabytes(self) -> int:
         return _sizes(self.name)[1]
+
+    def instances_for(self, vgpus: int) -> int:
+        """Of MIG. From Blackwell on, several vGPUs can share one."""
+        return math.ceil(vgpus / (self.facts.per_instance or 1))
 
 
 def _sizes(name: str) -> tuple[int, int]:
@@ -52,7 +59,9 @@ def resolve(vgpus: Mapping[str, int], card: Facts) -> list[Wanted]:
     counted = [one for one in wanted if one.number]
     for index, one in enumerate(counted):
         if (room := _room_for(one, counted[:index], card)) is not None and one.number > room:
-            raise Refusal(f"it has room for {room} of {one.name}, not {one.number}; {_types(card.catalog)}")
+            without_vfs = _room_in_memory(one, counted[:index], card.catalog)
+            kind = TooFewVfs if without_vfs is None or one.number <= without_vfs else Refusal
+            raise kind(f"it has room for {room} of {one.name}, not {one.number}; {_types(card.catalog)}")
     for one in wanted:
         if not one.number:
             room = _room_for(one, counted, card)
@@ -63,10 +72,18 @@ def resolve(vgpus: Mapping[str, int], card: Facts) -> list[Wanted]:
 
 
 def _look_up(typed: str, catalog: Mapping[str, TypeFacts]) -> tuple[str, TypeFacts]:
-    for name, facts in catalog.items():
-        if Glob.parse(typed) in (Glob.parse(name), facts.id.lower()):
-            return name, facts
-    raise Refusal(f"it has no type {typed!r}; {_types(catalog)}")
+    if (name := type_named(typed, catalog)) is None:
+        raise Refusal(f"it has no type {typed!r}; {_types(catalog)}")
+    return name, replace(catalog[name], per_instance=_per_instance(name, catalog))
+
+
+def _per_instance(name: str, catalog: Mapping[str, TypeFacts]) -> int:
+    """Where NVML does not say, the type of that profile of which the fewest fit is taken to have an instance each."""
+    facts = catalog[name]
+    if facts.per_instance or facts.mig_profile is None or not facts.most:
+        return facts.per_instance or 1
+    alike = (other for other in catalog.values() if other.mig_profile == facts.mig_profile)
+    return facts.most // min(other.most or facts.most for other in alike)
 
 
 def _types(catalog: Mapping[str, TypeFacts]) -> str:
@@ -76,11 +93,23 @@ def _types(catalog: Mapping[str, TypeFacts]) -> str:
 
 def _room_for(one: Wanted, others: list[Wanted], card: Facts) -> int | None:
     """The least of the limits that are known. Mixed sizes can have less room than this, and then roll back."""
-    limits = [len(card.vfs) - sum(other.number for other in others)] if card.vfs and card.needs_vfs else []
-    if one.facts.most:
-        limits.append(one.facts.most - sum(other.number for other in others if other.gigabytes == one.gigabytes))
-        for index, size in enumerate(_sizes(one.name)):
-            total = max(_sizes(name)[index] * (facts.most or 1) for name, facts in card.catalog.items())
-            if size:
-                limits.append((total - sum(_sizes(other.name)[index] * other.number for other in others)) // size)
-    return min(limits, default=None)
+    on_vfs = len(card.vfs) - sum(other.number for other in others) if card.vfs and card.needs_vfs else None
+    return min(
+        (room for room in (on_vfs, _room_in_memory(one, others, card.catalog)) if room is not None), default=None
+    )
+
+
+def _room_in_memory(one: Wanted, others: list[Wanted], catalog: Mapping[str, TypeFacts]) -> int | None:
+    if not one.facts.most:
+        return None
+    limits = [one.facts.most - sum(other.number for other in others if other.gigabytes == one.gigabytes)]
+    if one.gigabytes:
+        total = max(_sizes(name)[1] * (facts.most or 1) for name, facts in catalog.items())
+        limits.append((total - sum(other.gigabytes * other.number for other in others)) // one.gigabytes)
+    if one.slices:
+        total = max(
+            _sizes(name)[0] * ((facts.most or 1) // _per_instance(name, catalog)) for name, facts in catalog.items()
+        )
+        used = sum(other.slices * other.instances_for(other.number) for other in others)
+        limits.append((total - used) // one.slices * (one.facts.per_instance or 1))
+    return min(limits)

@@ -1,9 +1,10 @@
 """All that a card's plan may go by."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from deviceplugin.api.saved import Target, TypeFacts
+from deviceplugin.config.values import short_type
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
@@ -21,6 +22,14 @@ class NotYet(Refusal):
     """As things stand. That can change with no help."""
 
 
+class TooFewVfs(NotYet):
+    """They appear one by one."""
+
+
+class LeftAlone(Refusal):
+    """The operator has set a part of the card aside."""
+
+
 class Facts(NamedTuple):
     """Of one card."""
 
@@ -30,6 +39,8 @@ class Facts(NamedTuple):
     catalog: Mapping[str, TypeFacts]  # by name; empty if no card of its model has been on NVIDIA's driver
     surveyed: Surveyed
     node_name: str
+    held: Set[str] = frozenset()  # the vGPUs that a pod may hold
+    set_aside: Mapping[str, str] = {}  # its vGPUs and VFs that are cordoned or excluded, each with which
 
     @property
     def vfs(self) -> list[Function]:
@@ -53,6 +64,12 @@ class Facts(NamedTuple):
         """The functions that vGPUs are made on."""
         return [one for one in (self.gpu, *self.vfs) if one.mdev_capable or one.vgpu_type is not None]
 
+    @property
+    def mig(self) -> tuple[bool, bool] | None:
+        """The mode and the pending one, if NVML has told."""
+        now = self.surveyed
+        return None if now.mig is None else (now.mig, now.mig if now.mig_pending is None else now.mig_pending)
+
     def as_target(self) -> Target | None:
         """What it is set up for now."""
         if is_vfio_driver(self.gpu.driver):
@@ -61,3 +78,9 @@ class Facts(NamedTuple):
         if types:
             return Target(VGPU, {name: types.count(name) for name in types})
         return Target(HOST, driver=self.gpu.driver) if self.gpu.driver else None
+
+
+def in_words(target: Target | None) -> str:
+    if target is None or target.use != VGPU:
+        return target.use if target else "no driver"
+    return " + ".join(f"{count or 'max'} × {short_type(name)}" for name, count in target.vgpus.items())

@@ -1,23 +1,31 @@
 """Holds each card against its rule, and says which steps it needs or why it cannot have them."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 from deviceplugin.addresses import first_function
-from deviceplugin.api.saved import Target
+from deviceplugin.api.saved import Target, Work
 from deviceplugin.api.status import Progress, Stage
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.devices import as_passthrough
 from deviceplugin.cards.observations import TypesSurveyed
-from deviceplugin.changes.facts import PASSTHROUGH, VGPU, Facts, NotYet, Refusal
+from deviceplugin.changes.facts import HOST, PASSTHROUGH, Facts, LeftAlone, NotYet, Refusal
 from deviceplugin.changes.plans import Plan, plan
+from deviceplugin.changes.way_back import way_back
 from deviceplugin.config.pools import names_exactly
 from deviceplugin.config.schema import CardRule
 from deviceplugin.config.settings import Settings
-from deviceplugin.files import read_regular, unless_absent
+from deviceplugin.files import exists, read_regular, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.snapshot import Function, Mdev
 from deviceplugin.host.writer.client import Outcome
 from deviceplugin.host.writer.programs import VFIO_PCI
-from deviceplugin.host.writer.steps import Surveyed
+from deviceplugin.host.writer.steps import Surveyed, deleted_by, lets_go_of_the_driver
 from deviceplugin.text import cause
+
+_DRM_LETS_GO_FROM = (580, 105, 8)
+LABELS = "the node's labels to be read"
 
 
 class Planner:
@@ -28,25 +36,36 @@ class Planner:
         self._settings = settings
         self._surveys: dict[str, tuple[object, Surveyed]] = {}
 
+    def rules(self) -> dict[str, CardRule]:
+        found = {key: self._rule(card.found.card) for key, card in self.cards.by_address.items() if card.found.card}
+        return {key: rule for key, rule in found.items() if rule}
+
     def targets(self) -> dict[str, Target]:
-        rules = {key: self._rule(card.found.card) for key, card in self.cards.by_address.items() if card.found.card}
-        return {
-            key: Target(rule.use, {name: int(count) for name, count in rule.vgpus.items()})
-            for key, rule in rules.items()
-            if rule
-        }
+        return {key: target_of(rule) for key, rule in self.rules().items()}
+
+    def awaiting_labels(self) -> set[str]:
+        """The cards whose rule cannot be told yet."""
+        cards = ((key, card.found.card) for key, card in self.cards.by_address.items())
+        return {key for key, own in cards if own and self.cards.pools.rule_awaits_labels(as_passthrough(own, {}))}
+
+    def is_cordoned(self, address: str) -> bool:
+        """As a whole, and not only one of its vGPUs."""
+        card = self.cards.by_address[address]
+        physical = (key for key, function in card.seen.functions.items() if not function.physfn)
+        return not card.cordons.keys().isdisjoint(physical)
 
     def why_left_alone(self, address: str) -> str | None:
-        card = self.cards.by_address[address]
-        if card.excluded or any(
-            device.is_vgpu and self.cards.pools.excludes(device) for device in card.devices.values()
-        ):
+        if self.cards.by_address[address].excluded:
             return "it is excluded"
-        return "it is cordoned" if card.cordons else None
+        return "it is cordoned" if self.is_cordoned(address) else None
+
+    def is_surveyed(self, card: str) -> bool:
+        return self._surveys.get(card, (None,))[0] == _footing(self.facts(card))
 
     def needs_survey(self, card: str, target: Target) -> bool:
         facts = self.facts(card)
-        return target.use == VGPU and facts.on_nvidia and self._surveys.get(card, (None,))[0] != _footing(facts)
+        may_matter = target.use != HOST or target.ends_mig or bool(facts.vgpus)
+        return may_matter and facts.on_nvidia and not self.is_surveyed(card)
 
     def take_survey(self, card: str, outcome: Outcome) -> TypesSurveyed:
         """Returns what the catalogue is to learn."""
@@ -57,24 +76,35 @@ class Planner:
     def forget_survey(self, card: str) -> None:
         self._surveys.pop(card, None)
 
-    def facts(self, card: str) -> Facts:
-        found = self.cards.by_address[card].found
+    def facts(self, address: str) -> Facts:
+        card = self.cards.by_address[address]
+        found, node = card.found, self._settings.node_name or ""
         assert found.card
         vgpus = [device for _, device in sorted(found.devices.items()) if device.is_vgpu]
-        surveyed = self._surveys.get(card, (None, Surveyed(nvml_problem="it has not been asked")))[1]
-        return Facts(found.card, found.seen, vgpus, found.all_types(), surveyed, self._settings.node_name or "")
+        surveyed = self._surveys.get(address, (None, Surveyed(nvml_problem="it has not been asked")))[1]
+        held = {vgpu.id for vgpu in vgpus if card.holders.may_hold(vgpu.id)}
+        aside = {vgpu.id: "excluded" for vgpu in vgpus if self.cards.pools.excludes(vgpu)}
+        aside |= dict.fromkeys(card.cordons, "cordoned")
+        return Facts(found.card, found.seen, vgpus, found.all_types(), surveyed, node, held, aside)
 
     def plan(self, card: str, target: Target, vfio_driver: str = VFIO_PCI) -> Plan:
         """Raises Refusal."""
         facts = self.facts(card)
-        planned = plan(target, facts, vfio_driver)
-        if planned.steps:
-            try:
+        if (planned := plan(target, facts, vfio_driver)).steps:
+            _spare_what_is_set_aside(facts, planned)
+            with _unless_unreadable():
                 self._require_readable(facts)
                 self._require_not_the_console(facts.gpu)
                 self._require_the_group(facts, target)
-            except OSError as error:
-                raise NotYet(f"cannot read {error.filename}: {cause(error)}") from error
+                self._require_not_held_by_the_kernel(facts, planned)
+        return planned
+
+    def plan_way_back(self, card: str, work: Work) -> Plan:
+        """Raises Refusal. The rules do not count here, and the rest of its IOMMU group goes back too."""
+        if (planned := way_back(work, facts := self.facts(card))).steps:
+            with _unless_unreadable():
+                self._require_readable(facts)
+                self._require_not_held_by_the_kernel(facts, planned)
         return planned
 
     def standing(self, card: str, target: Target) -> Progress:
@@ -82,10 +112,9 @@ class Planner:
         if why := self.why_left_alone(card):
             return Progress(Stage.LEFT_ALONE, why)
         try:
-            planned = self.plan(card, target)
+            return standing_with(self.plan(card, target))
         except Refusal as refusal:
-            return Progress(Stage.REFUSED, str(refusal))
-        return Progress(Stage.DIFFERS, f"it would take: {planned}") if planned.steps else Progress(Stage.AS_DECLARED)
+            return standing_with(refusal)
 
     def _rule(self, card: Function) -> CardRule | None:
         return self.cards.pools.rule_of(as_passthrough(card, {}))
@@ -122,6 +151,52 @@ class Planner:
             goes_along = other is gpu or (other and rule and (rule.use == PASSTHROUGH) == for_vfio)
             if not (other and goes_along) or (other is not gpu and self.why_left_alone(other.address)):
                 raise Refusal(f"it shares IOMMU group {gpu.group} with {address}, which stays on {driver}")
+            try:
+                if rule and other is not gpu:
+                    plan(target_of(rule), self.facts(other.address))
+            except Refusal as refusal:
+                raise type(refusal)(f"it shares IOMMU group {gpu.group} with {address}, and {refusal}") from None
+
+    def _require_not_held_by_the_kernel(self, facts: Facts, planned: Plan) -> None:
+        """No process shows that nvidia-drm has a card, and the unbind would never return."""
+        paths = self._settings.paths
+        if not (facts.on_nvidia and lets_go_of_the_driver(planned.steps)):
+            return
+        with unless_absent():
+            is_on = read_regular(paths.sys / "module/nvidia_drm/parameters/modeset", 16).strip() == b"Y"
+            if is_on and exists(paths.pci_devices / facts.gpu.address / "drm") and not self._drm_lets_go():
+                raise Refusal("nvidia-drm holds it, with modeset=1; boot the node with nvidia-drm.modeset=0")
+
+    def _drm_lets_go(self) -> bool:
+        with unless_absent():
+            version = read_regular(self._settings.paths.sys / "module/nvidia/version", 64)
+            return tuple(map(int, re.findall(rb"[0-9]+", version))) >= _DRM_LETS_GO_FROM
+        return False
+
+
+def target_of(rule: CardRule) -> Target:
+    return Target(rule.use, {name: int(count) for name, count in rule.vgpus.items()})
+
+
+def standing_with(outcome: Plan | Refusal) -> Progress:
+    if isinstance(outcome, Refusal):
+        return Progress(Stage.LEFT_ALONE if isinstance(outcome, LeftAlone) else Stage.REFUSED, str(outcome))
+    return Progress(Stage.DIFFERS, f"it would take: {outcome}") if outcome.steps else Progress(Stage.AS_DECLARED)
+
+
+def _spare_what_is_set_aside(facts: Facts, planned: Plan) -> None:
+    """Such a vGPU costs only itself, so the card is left alone only if the plan would take that one away."""
+    for key, how in facts.set_aside.items():
+        if key in deleted_by(planned.steps) or (not planned.confined and any(s.tears_down for s in planned.steps)):
+            raise LeftAlone(f"{key} is {how}")
+
+
+@contextlib.contextmanager
+def _unless_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NotYet(f"cannot read {error.filename}: {cause(error)}") from error
 
 
 def _footing(facts: Facts) -> object:

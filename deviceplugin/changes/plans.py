@@ -8,10 +8,12 @@ import uuid
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from deviceplugin.api.saved import Target
 from deviceplugin.api.status import Kind
 from deviceplugin.changes.capacity import Wanted, is_mig, is_mixed, resolve
-from deviceplugin.changes.facts import HOST, PASSTHROUGH, Facts, NotYet, Refusal
+from deviceplugin.changes.facts import HOST, PASSTHROUGH, Facts, NotYet, Refusal, TooFewVfs
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.host.sysfs import is_vfio_driver
@@ -28,6 +30,7 @@ class Plan(NamedTuple):
 
     steps: tuple[Step, ...] = ()
     then: str = ""  # what can be planned only after them
+    confined: bool = False  # they only add vGPUs, or only delete free ones, beside others that go on serving
 
     def __str__(self) -> str:
         return steps.summary(self.steps) + (f", then {self.then}" if self.then else "")
@@ -36,9 +39,9 @@ class Plan(NamedTuple):
 def plan(target: Target, card: Facts, vfio_driver: str = VFIO_PCI) -> Plan:
     """Raises Refusal."""
     if target.use == PASSTHROUGH:
-        return _passthrough(card, target.driver or vfio_driver)
+        return _passthrough(card, vfio_driver)
     if target.use == HOST:
-        return _host(card, target.driver or (NVIDIA_DRIVER if card.gpu.is_gpu else _NVSWITCH_DRIVER))
+        return _host(card, NVIDIA_DRIVER if card.gpu.is_gpu else _NVSWITCH_DRIVER, target.ends_mig)
     if not card.gpu.is_gpu:
         raise Refusal("an NVSwitch has no vGPUs")
     return _vgpus(target, card)
@@ -54,10 +57,15 @@ def _delete(vgpus: list[Device]) -> list[Step]:
     ]
 
 
-def _leave_nvidia(card: Facts, driver: str) -> list[Step]:
-    """The new driver is loaded first, so that a node without it loses nothing."""
-    without_vfs = [steps.SetVfs(card.gpu.address, on=False)] if card.vfs else []
-    return [steps.Load(driver), *_delete(card.vgpus), *without_vfs]
+def clear_out(card: Facts, mig: bool | None, keep_vfs: bool = False) -> list[Step]:
+    """Leaves a card on NVIDIA's driver with no vGPUs, and in this MIG mode if one is given."""
+    address = card.gpu.address
+    if mig is False and card.mig is None and any(vgpu.mig_instance is not None for vgpu in card.vgpus):
+        raise NotYet(f"only NVML can turn MIG off: {card.surveyed.nvml_problem}")
+    sets_mig = mig is not None and card.mig not in (None, (mig, mig))
+    instances = [steps.SetInstances(address, (), ())] if sets_mig and card.surveyed.mig else []
+    vfs = [steps.SetVfs(address, on=False)] if card.vfs and (sets_mig or not keep_vfs) else []
+    return [*_delete(card.vgpus), *instances, *vfs, *[steps.SetMode(address, steps.MIG, bool(mig))] * sets_mig]
 
 
 def _passthrough(card: Facts, driver: str) -> Plan:
@@ -67,7 +75,9 @@ def _passthrough(card: Facts, driver: str) -> Plan:
         return Plan((*first, *lesser))
     if card.vfs and not card.on_nvidia:  # as an interrupted sriov-manage leaves it
         return Plan(tuple(_to_driver(card, NVIDIA_DRIVER)), f"disable its VFs and bind it to {driver}")
-    return Plan(tuple(dict.fromkeys((*first, *_leave_nvidia(card, driver), *lesser, _bind(card.gpu, driver)))))
+    # The new driver is loaded first, so that a node without it loses nothing. A variant's alias can be too wide.
+    bind = replace(_bind(card.gpu, driver), or_else=None if driver == VFIO_PCI else VFIO_PCI)
+    return Plan(tuple(dict.fromkeys((*first, steps.Load(driver), *clear_out(card, mig=False), *lesser, bind))))
 
 
 def _to_driver(card: Facts, driver: str) -> list[Step]:
@@ -75,12 +85,10 @@ def _to_driver(card: Facts, driver: str) -> list[Step]:
     return [steps.Load(driver), *lesser, _bind(card.gpu, driver)]
 
 
-def _host(card: Facts, driver: str) -> Plan:
-    if card.gpu.driver == driver:
-        return Plan(tuple(_delete(card.vgpus)))
-    return Plan(
-        tuple(dict.fromkeys((*(_leave_nvidia(card, driver) if card.on_nvidia else ()), *_to_driver(card, driver))))
-    )
+def _host(card: Facts, driver: str, ends_mig: bool) -> Plan:
+    if card.gpu.driver != driver:
+        return Plan(tuple(_to_driver(card, driver)))
+    return Plan(tuple(clear_out(card, mig=False if ends_mig or card.vgpus else None, keep_vfs=True)))
 
 
 def _vgpus(target: Target, card: Facts) -> Plan:
@@ -94,16 +102,16 @@ def _vgpus(target: Target, card: Facts) -> Plan:
         return Plan()
     _require_nvml(wanted, card)
     if wanted and card.surveyed.mig is not None and card.surveyed.mig != is_mig(wanted):
-        instances = [steps.SetInstances(address, (), ())] if card.surveyed.mig else []
-        vfs = [steps.SetVfs(address, on=False)] if card.vfs else []
-        return Plan((*_delete(card.vgpus), *instances, *vfs, steps.SetMode(address, steps.MIG, is_mig(wanted))), later)
+        return Plan(tuple(clear_out(card, is_mig(wanted))), later)
     if card.needs_vfs and not card.vfs:
         return Plan((steps.SetVfs(address, on=True),), later)
     if strays := [_bind(vf, NVIDIA_DRIVER) for vf in card.vfs if vf.driver != NVIDIA_DRIVER and card.needs_vfs]:
         return Plan(tuple(strays), later)
     if not (wanted and card.parents):
         raise NotYet("NVIDIA's driver offers no vGPU types for it; is that the vGPU host driver?")
-    return Plan(tuple(_change_vgpus(wanted, card)))
+    changes = tuple(_change_vgpus(wanted, card))
+    deleted, kinds = steps.deleted_by(changes), set(map(type, changes)) - {steps.SetInstances}
+    return Plan(changes, confined=bool(kept) and len(kinds) == 1 and card.held.isdisjoint(deleted))
 
 
 def _require_nvml(wanted: list[Wanted], card: Facts) -> None:
@@ -123,11 +131,12 @@ def _is_of(vgpu: Device, one: Wanted) -> bool:
 
 
 def _sort_out(wanted: list[Wanted], card: Facts) -> tuple[list[Device], list[Device]]:
-    """The vGPUs that stay, and the rest. Those that the next boot would make stay first."""
+    """The vGPUs that stay, and the rest. Held ones stay first, and then those that the next boot would make."""
     kept = []
     for one in wanted:
         ours = set(itertools.islice(_uuids(card, one.name), one.number))
-        alike = sorted((vgpu for vgpu in card.vgpus if _is_of(vgpu, one)), key=lambda v: (v.id not in ours, v.id))
+        alike = [vgpu for vgpu in card.vgpus if _is_of(vgpu, one)]
+        alike.sort(key=lambda v: (v.id not in card.held, v.id not in card.set_aside, v.id not in ours, v.id))
         kept += alike[: one.number]
     return kept, [vgpu for vgpu in card.vgpus if vgpu not in kept]
 
@@ -151,8 +160,11 @@ def _change_vgpus(wanted: list[Wanted], card: Facts) -> Iterator[Step]:
     if is_mig(wanted):
         if any(vgpu.mig_instance is None for vgpu in kept):
             raise NotYet("a vGPU that stays does not say which MIG instance it is on")
-        keep = tuple(vgpu.mig_instance for vgpu in kept if vgpu.mig_instance is not None)
-        yield steps.SetInstances(address, keep, tuple(one.facts.mig_profile or 0 for one in new))
+        keep, profiles = set[int](), []
+        for one in wanted:
+            keep |= (own := {vgpu.mig_instance or 0 for vgpu in kept if _is_of(vgpu, one)})
+            profiles += [one.facts.mig_profile or 0] * (one.instances_for(one.number) - len(own))
+        yield steps.SetInstances(address, tuple(sorted(keep)), tuple(profiles))
     yield from _create(new, kept, card)
 
 
@@ -162,7 +174,7 @@ def _create(new: list[Wanted], kept: list[Device], card: Facts) -> Iterator[Step
     for one in new:
         parent = card.gpu if card.gpu.mdev_capable else next(free, None)
         if parent is None:
-            raise NotYet("too few of its VFs can take a vGPU")
+            raise TooFewVfs("too few of its VFs can take a vGPU")
         mdev = next(name for name in _uuids(card, one.name) if name not in taken) if parent.mdev_capable else None
         taken.add(mdev)
         yield steps.CreateVgpu(parent.address, one.facts.id, one.name, mdev, one.is_guess)

@@ -10,8 +10,6 @@ from deviceplugin.changes.provisioning import Provisioning
 from deviceplugin.changes.repair import Repair
 from deviceplugin.changes.runner import STUCK, Runner
 from deviceplugin.config.schema import Config
-from deviceplugin.config.settings import Settings
-from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.telemetry import Telemetry
 
 
@@ -19,12 +17,13 @@ class Policies:
     """`wishes` gives them their say in each pass."""
 
     def __init__(
-        self, settings: Settings, state: State, runner: Runner, feedback: Feedback, telemetry: Telemetry, quiet: Quiet
+        self, state: State, runner: Runner, provisioning: Provisioning, feedback: Feedback, telemetry: Telemetry
     ) -> None:
         self.runner = runner
-        self._provisioning = Provisioning(settings, state, runner, feedback, quiet)
+        self._boot = state.boot
+        self._provisioning = provisioning
         self._repair = Repair(state, runner, feedback, telemetry)
-        self._said = Changing(writing=dict(state.boot.writing))
+        self._said = Changing({}, dict(state.boot.writing), dict(state.boot.confined))
         self._swapped_at = {key: card.replaced_at for key, card in state.cards.items()}
 
     def wishes(self, cards: Cards) -> list[Observation]:
@@ -33,7 +32,8 @@ class Policies:
                 self._swapped_at[key] = card.known.replaced_at
                 self.allow_more(key)  # the tries were another card's
         writing = self.runner.writing()
-        said, self._said = self._said, Changing(self._provisioning.consider(cards, writing), writing)
+        progress = self._provisioning.consider(cards, writing)
+        said, self._said = self._said, Changing(progress, writing, dict(self._boot.confined))
         if self._said != said:
             return [self._said]
         self._repair.consider(cards, writing)
@@ -48,6 +48,8 @@ class Policies:
         return {name for name, were_used in used.items() if were_used}
 
     def source_states(self, config: Config) -> Iterator[SourceState]:
+        if config.provision == "on":
+            yield from self._provisioning.budget.source_states
         modes = {"repair": config.repair} | ({"provisioning": config.provision} if config.cards else {})
         for name, mode in modes.items():
             if mode != "off" and self.runner.is_stuck:

@@ -4,6 +4,8 @@ A card's free devices are withdrawn. The runner then waits until nobody holds an
 writer look for a process with the card open, sends NVML away, and saves that a write is coming. It asks the kubelet
 once more, and only then writes. The card stays withdrawn until the writer has ended and the card has been read again,
 through a restart too, because a write can block in the kernel and take effect much later.
+
+A confined change only adds vGPUs or deletes free ones. The same holds for it, of just the vGPUs that it deletes.
 """
 
 import asyncio
@@ -13,13 +15,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 
 from deviceplugin.api.saved import State
+from deviceplugin.api.status import WHOLE_NODE
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.observations import Feedback, Noted
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.library import find_library
 from deviceplugin.host.writer.client import Outcome, give, writer
-from deviceplugin.host.writer.steps import Order, Step, summary
+from deviceplugin.host.writer.steps import Order, Step, deleted_by, summary
 from deviceplugin.logs import fields
 from deviceplugin.tasks import backoff
 from deviceplugin.telemetry import Telemetry
@@ -38,10 +41,13 @@ def retry_after(earlier_failures: int, first_wait: float) -> float:
 
 
 def order_for(
-    settings: Settings, config: Config, state: State, card: str, steps: Sequence[Step], only_read: bool
+    settings: Settings, config: Config, state: State, card: str, steps: Sequence[Step], only_read: bool, confined: bool
 ) -> Order:
     """To read with no steps is to survey."""
-    paths, may_use_nvml = settings.paths, config.nvml != "off" and not state.nvml_paused
+    paths, may_use_nvml = (
+        settings.paths,
+        config.nvml != "off" and not (state.nvml_paused or WHOLE_NODE in state.cordons),
+    )
     library = find_library(paths.root, settings.driver_root) if may_use_nvml else None
     return Order(
         root=str(paths.root),
@@ -52,6 +58,7 @@ def order_for(
         library=str(library) if library else None,
         only_look=only_read,
         survey=only_read and not steps,
+        confined=confined,
     )
 
 
@@ -89,6 +96,7 @@ class Runner:
             self._read_again(writing.keys() - self._ended_at.keys())
         for card in [card for card, at in self._ended_at.items() if self._feedback.was_read_since(card, at)]:
             del writing[card], self._ended_at[card]
+            self._state.boot.confined.pop(card, None)
         return dict(writing)
 
     def start(self, card: str, turn: Callable[[], Awaitable[None]]) -> str | None:
@@ -109,10 +117,20 @@ class Runner:
         return None
 
     async def survey(self, card: str) -> Outcome:
-        return await self._give(card, (), None)
+        return await self._give(card, (), False, None)
+
+    async def look(self, card: str, steps: Sequence[Step], confined: bool) -> str | None:
+        """What these steps would have to wait for, of all that only the writer can see."""
+        outcome = await self._give(card, steps, confined, None)
+        return outcome.in_use_by or outcome.failure
 
     async def change(
-        self, policy: str, card: str, due: Callable[[Cards], Sequence[Step]], intend: Callable[[Sequence[Step]], None]
+        self,
+        policy: str,
+        card: str,
+        due: Callable[[Cards], Sequence[Step]],
+        intend: Callable[[Sequence[Step]], None],
+        confined: bool = False,
     ) -> tuple[Sequence[Step], Outcome]:
         """Within a turn. Returns the steps that were tried, and `in_use_by` for whatever it must wait for.
 
@@ -120,34 +138,36 @@ class Runner:
         """
         if not (steps := due(self._feedback.cards)):
             return (), Outcome()
-        look = await self._give(card, steps, None)
-        if waits := look.in_use_by or look.failure:
+        if waits := await self.look(card, steps, confined):
             return (), Outcome(in_use_by=waits)
         async with self._without_nvml() as has_let_go:
             if not has_let_go:
                 return (), Outcome(in_use_by="our NVML helper, which is stuck in the driver")
             intend(steps)
-            for key in self._feedback.cards.sharing(card):
+            only = deleted_by(steps) if confined else None
+            if only is not None:
+                self._state.boot.confined[card] = only
+            for key in [card] if confined else self._feedback.cards.sharing(card):
                 self._state.boot.writing[key] = policy
                 self._ended_at.pop(key, None)
             unsaved = await self._feedback.save()
             await self._feedback.ask_kubelet()
             cards = self._feedback.refresh()
-            waits = f"its state to be saved ({unsaved})" if unsaved else cards.who_holds(card)
-            if waits or due(cards) != steps:
+            waits = f"its state to be saved ({unsaved})" if unsaved else cards.who_holds(card, only)
+            if waits or cards.is_cordoned or due(cards) != steps:
                 return (), Outcome(in_use_by=waits)
-            outcome = await self._give(card, steps, policy)
+            outcome = await self._give(card, steps, confined, policy)
         self._account(policy, card, steps, outcome)
         return steps[: outcome.done + bool(outcome.failure)], outcome
 
-    async def _give(self, card: str, steps: Sequence[Step], policy: str | None) -> Outcome:
+    async def _give(self, card: str, steps: Sequence[Step], confined: bool, policy: str | None) -> Outcome:
         """With no policy, the writer only reads."""
 
         def on_write(what: str) -> None:
             _log.info("%s: %s", policy, what, extra=fields(device=card))
 
         config = self._feedback.cards.config
-        order = order_for(self._settings, config, self._state, card, steps, only_read=policy is None)
+        order = order_for(self._settings, config, self._state, card, steps, policy is None, confined)
         return await give(self.helper, order, config.timings.repair_deadline, on_write)
 
     def _account(self, policy: str, card: str, steps: Sequence[Step], outcome: Outcome) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from deviceplugin.api.saved import Target, Work
-from deviceplugin.changes.facts import Facts
+from deviceplugin.changes.facts import VGPU, Facts
 from deviceplugin.changes.runner import HEAD_START, TRIES, retry_after
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
@@ -15,9 +17,9 @@ MAX_BATCHES = 12  # in one try; MIG from passthrough takes four
 _RIVAL_WINDOW = 3600.0
 
 
-def note_difference(work: Work, card: Facts, now: float) -> None:
-    """A card that was removed and has returned has lost its set-up with nobody's help."""
-    if work.reached == card.gpu.inode:
+def note_difference(work: Work, card: Facts, driver_load: str, now: float) -> None:
+    """A card that has been removed, or whose driver has been loaded again, has lost its set-up to no rival."""
+    if (work.reached, work.driver_load) == (card.gpu.inode, driver_load):
         work.undone = [*(at for at in work.undone if now - at < _RIVAL_WINDOW), now]
     work.reached = None
 
@@ -31,27 +33,32 @@ def has_given_up(work: Work) -> bool:
     return work.teardowns >= TRIES
 
 
-def aim(work: Work | None, goal: Target) -> Target:
-    """While it rolls back, that is what the card was before."""
-    return work.before if work and work.rolling_back and work.before else goal
+def aim(work: Work) -> Target:
+    leaves_vgpus = work.is_committed and work.before is not None and work.before.use == VGPU
+    return replace(work.goal, ends_mig=True) if leaves_vgpus else work.goal
 
 
-def begin(work: Work, card: Facts, now: float) -> None:
-    work.active, work.before, work.next_at = True, card.as_target(), now + HEAD_START
-    work.torn_down = work.rolling_back = False
-    work.batches = 0
+def begin(work: Work, now: float) -> None:
+    work.active, work.next_at, work.batches = True, now + HEAD_START, 0
+    work.torn_down = work.rolling_back = work.confined = False
 
 
-def succeed(work: Work, card: Facts) -> None:
-    work.reached = card.gpu.inode if work.batches else work.reached
-    work.active, work.problem, work.failures, work.teardowns = False, "", 0, 0
+def succeed(work: Work, card: Facts, driver_load: str) -> None:
+    if work.active and work.batches:
+        work.reached, work.driver_load = card.gpu.inode, driver_load
+    work.active, work.problem, work.failures, work.teardowns, work.has_stopped_rule = False, "", 0, 0, False
 
 
-def fail(work: Work, why: str, first_wait: float, now: float) -> None:
+def turn_back(work: Work, why: str) -> None:
+    work.rolling_back, work.problem, work.batches = True, why, 0
+
+
+def fail(work: Work, why: str, may_pass: bool, first_wait: float, now: float) -> None:
+    """A card that has lost nothing stays as far as it has come, if the failure `may_pass`."""
     if work.rolling_back:
         end(work, f"{work.problem}. The way back failed too: {why}", first_wait, now)
-    elif work.torn_down and work.before:
-        work.rolling_back, work.problem, work.batches = True, why, 0
+    elif work.batches and (work.torn_down or work.confined or not may_pass):
+        turn_back(work, why)
     else:
         end(work, why, first_wait, now)
 

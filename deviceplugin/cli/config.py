@@ -1,21 +1,25 @@
 """The `config` commands."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import click
+import yaml
 
 from deviceplugin.cli.options import BadInput, output_option
 from deviceplugin.cli.output import print_json
+from deviceplugin.cli.plan import text_of
 from deviceplugin.config import load
 from deviceplugin.config.json_schema import json_schema
 from deviceplugin.config.names import name_warnings
+from deviceplugin.config.operator_import import LABEL, rules_from
 from deviceplugin.config.schema import ConfigError
 from deviceplugin.text import printable
 
 
 @click.group()
 def config() -> None:
-    """Check a configuration file, or print its JSON Schema."""
+    """Check a configuration file, import the GPU Operator's, or print the JSON Schema."""
 
 
 @config.command()
@@ -45,3 +49,21 @@ def check(file: Path, output: str) -> None:
 def schema() -> None:
     """Print the JSON Schema of the configuration file."""
     print_json(json_schema())
+
+
+@config.command("import")
+@click.argument("file", type=click.File("rb"))
+@click.option("--name", "names", multiple=True, help="Only this named configuration. It can be repeated.")
+@click.option("--every-node", is_flag=True, help=f"For one --name: do not go by the node's label {LABEL}.")
+def import_(file: BinaryIO, names: tuple[str, ...], every_node: bool) -> None:
+    """Print `cards` for the GPU Operator's vgpu-devices FILE, or its ConfigMap; - is standard input."""
+    if every_node and len(names) != 1:
+        raise click.UsageError("--every-node needs exactly one --name")
+    with text_of(file) as text:
+        written = yaml.safe_dump(
+            {"cards": rules_from(text, names, not every_node)}, sort_keys=False, default_flow_style=None
+        )
+        load.parse(written)
+    click.echo(written, nl=False)
+    if not every_node:
+        click.echo(f"A node without the label {LABEL} gets no rule. The Operator gave it `default`.", err=True)

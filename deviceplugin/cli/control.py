@@ -32,10 +32,12 @@ def _tell(request: Request, where: dict[str, Any]) -> None:
 @click.option("--reason", required=True, help="Why, for whoever looks next.")
 @state_options
 def cordon(device: str, reason: str, **where: Any) -> None:
-    """Take a device, or a whole GPU, out of service.
+    """Take a device, a GPU or the whole node out of service.
 
     ID is a PCI address, a vGPU's UUID, or a card's slot or serial. A running VM is left alone: its
     device is withdrawn when its pod ends. The cordon survives restarts and reboots.
+
+    The ID `node` takes every card. It also stops every write to the host, and lets go of NVML.
     """
     _tell(Request("cordon", device, reason), where)
 

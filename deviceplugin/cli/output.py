@@ -2,7 +2,7 @@
 
 import shutil
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import click
@@ -25,6 +25,13 @@ def wrapped(text: str, first: str, rest: str | None = None) -> str:
     width = min(max(shutil.get_terminal_size().columns, 60), 120)
     indent = " " * len(first) if rest is None else rest
     return textwrap.fill(printable(text), width, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def print_table(header: str, rows: Iterable[Sequence[object]]) -> None:
+    lines = [header.split(), *(["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def mark_of(outcome: str, warning: bool) -> str:

@@ -1,14 +1,18 @@
 """The `plan` command."""
 
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import click
 
-from deviceplugin.api.results import CardPlan
+from deviceplugin.api.results import Capacity, CardPlan, Preview
 from deviceplugin.api.status import Stage
-from deviceplugin.cli.options import BadInput, input_errors, node_options, output_option, settings_from
-from deviceplugin.cli.output import print_json, wrapped
-from deviceplugin.config import load, yaml_text
+from deviceplugin.cli.options import BadInput, input_errors, node_options, option, output_option, settings_from
+from deviceplugin.cli.output import exit_status, print_json, print_table, wrapped
+from deviceplugin.config import yaml_text
+from deviceplugin.config.candidate import variants_in
 from deviceplugin.config.schema import Config, ConfigError
 from deviceplugin.config.source import ConfigSource
 from deviceplugin.state.store import peek
@@ -17,35 +21,76 @@ from deviceplugin.text import printable
 candidate_argument = click.argument("candidate", metavar="[FILE]", type=click.File("rb"), required=False)
 
 
-def read_candidate(file: BinaryIO) -> tuple[bytes, Config]:
-    content = file.read(yaml_text.MAX_BYTES + 1)
+@contextlib.contextmanager
+def text_of(file: BinaryIO) -> Iterator[str]:
+    """What is wrong with it, found here or by the caller, is bad input."""
     try:
-        return content, load.parse(yaml_text.decode(content))
+        yield yaml_text.decode(file.read(yaml_text.MAX_BYTES + 1))
     except (ConfigError, yaml_text.YamlError) as error:
         raise BadInput(f"{file.name}: {error}") from error
 
 
 def print_card(card: CardPlan, indent: str = "") -> None:
-    click.echo(printable(f"{indent}{card.address}  {card.model}  {card.stage}"))
+    click.echo(printable(f"{indent}{card.address}  {card.model}  {card.stage}  {card.change}".rstrip()))
     waits = card.waits_for and f"waits for {card.waits_for}"
     for line in filter(None, (card.detail, waits, *card.steps, card.then and f"then {card.then}")):
         click.echo(wrapped(line, indent + "  ", indent + "    "))
 
 
+def print_sums(previews: Sequence[Preview]) -> None:
+    cards = [card for shown in previews for card in shown.cards]
+    if changes := Counter(card.change for card in cards if card.change).most_common():
+        click.echo()
+        print_table("CARDS CHANGE", ((count, change) for change, count in changes))
+        rows = total_capacity(previews).items()
+        click.echo()
+        print_table("RESOURCE BEFORE AFTER", ((name, own.before, _after(own)) for name, own in rows))
+    if holders := sorted({holder for card in cards for holder in card.holders}):
+        click.echo("\n" + wrapped(f"It would wait for {', '.join(holders)}.", "", "  "))
+
+
+def _after(own: Capacity) -> str:
+    return f"{own.after}, and as many as fit on {own.unsure} cards" if own.unsure else str(own.after)
+
+
+def total_capacity(previews: Sequence[Preview]) -> dict[str, Capacity]:
+    totals: dict[str, Capacity] = {}
+    for name, own in (item for shown in previews for item in shown.capacity.items()):
+        so_far = totals.get(name, Capacity())
+        totals[name] = Capacity(so_far.before + own.before, so_far.after + own.after, so_far.unsure + own.unsure)
+    return dict(sorted(totals.items()))
+
+
+def outcomes_of(previews: Sequence[Preview]) -> list[str]:
+    """A card that waits in a plan is one whose rule cannot be told."""
+    stages = {card.stage for shown in previews for card in shown.cards}
+    return ["problem"] * (Stage.REFUSED in stages) + ["unknown"] * (Stage.WAITING in stages)
+
+
+def _only_config(file: BinaryIO) -> Config:
+    with text_of(file) as text:
+        first, *others = (variant.config for variant in variants_in(text).values())
+        if any(other != first for other in others):
+            raise ConfigError("its node groups have different configurations; use kubectl gpus plan")
+        return first
+
+
 @click.command()
 @candidate_argument
 @node_options
+@option("--kube-api/--no-kube-api", default=None, help="Whether it may ask for the node's labels. Default: yes.")
 @output_option("text", "json")
 def plan(candidate: BinaryIO | None, output: str, **options: Any) -> None:
     """Show what provisioning would do to each card, and what blocks it. It changes nothing.
 
-    FILE is a configuration to try in place of the one in force; - is standard input. The exit status
-    is 1 if a card cannot be what its rule asks.
+    FILE is a configuration to try in place of the one in force, or Helm values that have one; - is
+    standard input. The exit status is 1 if a card cannot be what its rule asks, or else 3 if the
+    node's labels are needed and cannot be read.
     """
     settings = settings_from(**options)
     with input_errors():
         if candidate:
-            config = settings.apply_to(read_candidate(candidate)[1])
+            config = settings.apply_to(_only_config(candidate))
         else:
             config = ConfigSource(settings, peek(settings.state_dir).last_good_config).config
         from deviceplugin.doctor.preview import preview  # the fleet view uses this module, and needs none of that
@@ -56,5 +101,6 @@ def plan(candidate: BinaryIO | None, output: str, **options: Any) -> None:
     else:
         for card in shown.cards:
             print_card(card)
+        print_sums([shown])
         click.echo(f"\nprovision: {shown.provision}" if shown.cards else "No card here has a rule under `cards`.")
-    raise SystemExit(any(card.stage is Stage.REFUSED for card in shown.cards))
+    raise SystemExit(exit_status(outcomes_of([shown])))

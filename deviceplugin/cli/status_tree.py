@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import click
-from msgspec.structs import astuple
 
 from deviceplugin.api.reasons import CORDONED
 from deviceplugin.api.status import CordonStatus, DeviceStatus, FindingStatus, HolderStatus, Kind, Stage, Status
@@ -47,7 +46,8 @@ def render(status: Status, everything: bool) -> Iterator[str]:
         yield from (wrapped(f"{c.id} {_origin(c)}: {c.reason}", "  ", "    ") for c in status.cordons)
     if ruled := [(card.address, card.provisioning) for card in status.cards if card.provisioning]:
         yield "\n" + click.style("Provisioning", bold=True)
-        for address, (stage, detail, _) in ((address, astuple(progress)) for address, progress in ruled):
+        for address, progress in ruled:
+            stage, detail = progress.stage, progress.detail
             said = f"waiting for {detail}" if stage is Stage.WAITING else f"{stage}: {detail}".rstrip(": ")
             yield wrapped(said, f"  {printable(address)}  ", "    ")
     if warnings := (*status.config_warnings, *status.name_warnings):

@@ -13,7 +13,7 @@ from deviceplugin.text import nearest
 _SWITCH = {"true": "on", "yes": "on", "false": "off", "no": "off"}
 
 
-def _error(node: Node, key: str, why: str) -> ConfigError:
+def error_at(node: Node, key: str, why: str) -> ConfigError:
     return ConfigError(f"line {node.line}: {key or 'the top level'}: {why}")
 
 
@@ -30,28 +30,28 @@ def convert(node: Node, kind: Any, key: str = "") -> Any:
     if origin is None and issubclass(kind, Struct):
         return _section(node, kind, key)
     if not isinstance(node.value, str):
-        raise _error(node, key, "it has no value" if node.value is None else "expected one value")
+        raise error_at(node, key, "it has no value" if node.value is None else "expected one value")
     try:
         return _scalar(node.value, kind)
     except ValueError as error:
-        raise _error(node, key, str(error)) from error
+        raise error_at(node, key, str(error)) from error
 
 
-def _entries(node: Node, key: str) -> dict[str, Node]:
+def entries_of(node: Node, key: str) -> dict[str, Node]:
     if not isinstance(node.value, dict):
         found = "a list" if isinstance(node.value, list) else repr((node.value or "")[:40])
-        raise _error(node, key, f"expected `key: value` lines, found {found}")
+        raise error_at(node, key, f"expected `key: value` lines, found {found}")
     return node.value
 
 
 def _dictionary(node: Node, kinds: tuple[Any, ...], key: str) -> dict[Any, Any]:
     converted = {}
-    for name, child in _entries(node, key).items():
+    for name, child in entries_of(node, key).items():
         parsed = convert(Node(name, child.line), kinds[0], f"{key}.{name}")
         if child.value == [] and get_origin(kinds[1]) is tuple:
-            raise _error(child, f"{key}.{name}", "it has no value")
+            raise error_at(child, f"{key}.{name}", "it has no value")
         if parsed in converted:
-            raise _error(child, f"{key}.{name}", f"{parsed} is given twice")
+            raise error_at(child, f"{key}.{name}", f"{parsed} is given twice")
         converted[parsed] = convert(child, kinds[1], f"{key}.{name}")
     return converted
 
@@ -59,20 +59,20 @@ def _dictionary(node: Node, kinds: tuple[Any, ...], key: str) -> dict[Any, Any]:
 def _section(node: Node, kind: type[Struct], key: str) -> Struct:
     known = {field.encode_name: field for field in structs.fields(kind)}
     values = {}
-    for name, child in _entries(node, key).items():
+    for name, child in entries_of(node, key).items():
         path = f"{key}.{name}".lstrip(".")
         if name not in known:
-            raise _error(child, path, f"unknown key; did you mean {nearest(name, known)!r}?")
+            raise error_at(child, path, f"unknown key; did you mean {nearest(name, known)!r}?")
         # An empty key in a selector would silently widen it.
         if issubclass(kind, Selector) and not child.value:
-            raise _error(child, path, "it has no value")
+            raise error_at(child, path, "it has no value")
         if child.value is not None:
             values[known[name].name] = convert(child, known[name].type, path)
     for name, field in known.items():
         if field.required and field.name not in values:
-            raise _error(node, key, f"{name!r} is missing")
+            raise error_at(node, key, f"{name!r} is missing")
     if issubclass(kind, Selector) and not values.keys() & Selector.__struct_fields__:
-        raise _error(node, key, f"it selects nothing; give one of {', '.join(Selector.__struct_encode_fields__)}")
+        raise error_at(node, key, f"it selects nothing; give one of {', '.join(Selector.__struct_encode_fields__)}")
     return kind(**values)
 
 

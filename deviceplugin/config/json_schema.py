@@ -49,7 +49,7 @@ def _section(kind: type[Struct], scalar: _Scalar) -> dict[str, Any]:
     fields = structs.fields(kind)
     properties = {
         field.encode_name: _of(field.type, scalar)
-        | ({"default": plain(field.default)} if isinstance(field.default, str | float) else {})
+        | ({"default": plain(field.default)} if isinstance(field.default, str | float | int) else {})
         for field in fields
     }
     required = [field.encode_name for field in fields if field.required]

@@ -6,7 +6,7 @@ from deviceplugin.api import reasons
 from deviceplugin.config import yaml_text
 from deviceplugin.config.convert import convert
 from deviceplugin.config.schema import CONFIGURABLE_REASONS, MAX_REASON, Config, ConfigError
-from deviceplugin.config.values import Count
+from deviceplugin.config.values import Count, short_type
 from deviceplugin.files import read_regular
 from deviceplugin.text import cause, nearest
 
@@ -18,14 +18,22 @@ def read_text(path: Path) -> str:
         raise ConfigError(cause(error)) from error
 
 
-def parse(text: str) -> Config:
+def only_document(text: str) -> yaml_text.Node | None:
     try:
         documents = yaml_text.documents(text)
     except yaml_text.YamlError as error:
         raise ConfigError(str(error)) from error
     if len(documents) > 1:
         raise ConfigError(f"line {documents[1].line}: a second YAML document begins; only one is allowed")
-    config: Config = convert(documents[0], Config) if documents else Config()
+    return documents[0] if documents else None
+
+
+def parse(text: str) -> Config:
+    return checked(only_document(text))
+
+
+def checked(document: yaml_text.Node | None) -> Config:
+    config: Config = convert(document, Config) if document else Config()
     _check_reasons(config)
     _check_pools(config)
     _check_cards(config)
@@ -55,7 +63,7 @@ def _check_pools(config: Config) -> None:
 
 def _check_cards(config: Config) -> None:
     for index, rule in enumerate(config.cards):
-        names = [" ".join(name.lower().replace("_", " ").split()) for name in rule.vgpus]
+        names = [short_type(name).lower() for name in rule.vgpus]
         for key, is_wrong, why in (
             ("", (rule.use == "vgpu") != bool(rule.vgpus), "give either vgpus, or use: passthrough or host"),
             (".match.vgpuType", rule.match.vgpu_type, "a rule selects cards, not vGPUs"),

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from deviceplugin.config.schema import CardRule, Config, CordonRule, Pool, Selector
-from deviceplugin.config.values import Glob, ResourceName
+from deviceplugin.config.values import Glob, ResourceName, digest, short_type
 from deviceplugin.host.device import Device
 
 
@@ -34,10 +34,14 @@ class Pools:
     While the node's `labels` are not known, a device that a selector by label could match is left alone.
     """
 
-    def __init__(self, config: Config, node_name: str | None, labels: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, config: Config, node_name: str | None, labels: Mapping[str, str] | None = None, read_for: str = ""
+    ) -> None:
+        """`read_for` is the `rules_digest` that was in force when the labels were asked for."""
         self.config = config
+        self.labels = labels
         self._node = [(node_name or "").lower()]
-        self._labels = labels
+        self._read_for = read_for
         self._exclusions = list(filter(self.may_fit_node, config.exclude))
         self._pools = [pool for pool in config.pools if self.may_fit_node(pool.match)]
         self._cordons = list(filter(self.may_fit_node, config.cordon))
@@ -46,8 +50,21 @@ class Pools:
         self._names = {*(pool.name for pool in config.pools), *config.aliases.values()}
         self._candidates = functools.lru_cache(maxsize=1024)(self._narrow)
 
+    @functools.cached_property
+    def rules_digest(self) -> str:
+        """Of all that decides which card is changed, if any of that goes by labels."""
+        config = self.config
+        selectors = (*(rule.match for rule in config.cards), *config.exclude, *config.cordon)
+        by_labels = config.cards and any(selector.node_labels for selector in selectors)
+        return digest((config.cards, config.exclude, config.cordon)) if by_labels else ""
+
+    @functools.cached_property
+    def for_rules(self) -> "Pools":
+        """Labels from before a rule arrived may be another use's, and are too old to change a card by."""
+        return self if self.rules_digest in ("", self._read_for) else Pools(self.config, self._node[0])
+
     def may_fit_node(self, selector: Selector) -> bool:
-        labels = self._labels
+        labels = self.labels
         return _any_fits(selector.node, self._node) and (
             labels is None
             or all(key in labels and _any_fits(values, [labels[key]]) for key, values in selector.node_labels.items())
@@ -80,20 +97,32 @@ class Pools:
         deciding = self.exclusions_of(device) or [pool.match for pool in islice(self.pools_of(device), 1)]
         return bool(deciding) and all(map(self._is_guess, deciding))
 
+    def cordons_of(self, device: Device) -> list[CordonRule]:
+        rules = self._candidates(_model(device)).cordons if self._cordons else ()
+        return [rule for rule in rules if _any_fits(rule.address, _addresses(device))]
+
     def cordon_of(self, device: Device) -> str | None:
         """The reason, if the configuration cordons it."""
-        for rule in self._candidates(_model(device)).cordons if self._cordons else ():
-            if _any_fits(rule.address, _addresses(device)):
-                return rule.reason.strip() + (" (until the node's labels are known)" if self._is_guess(rule) else "")
+        for rule in self.cordons_of(device):
+            return rule.reason.strip() + (" (until the node's labels are known)" if self._is_guess(rule) else "")
         return None
 
-    def rule_of(self, card: Device) -> CardRule | None:
-        """What the card should be set up for."""
+    def rules_of(self, card: Device) -> Iterator[CardRule]:
         for rule in self._candidates(_model(card)).cards if self._cards else ():
             match = rule.match
             if _any_fits(match.address, [card.id]) and (_pool_takes_kind(match, card) or names_exactly(match, card.id)):
-                return None if self._is_guess(match) else rule
-        return None
+                yield rule
+
+    def rule_of(self, card: Device) -> CardRule | None:
+        """What the card should be set up for."""
+        return None if self.rule_awaits_labels(card) else next(self.for_rules.rules_of(card), None)
+
+    def rule_awaits_labels(self, card: Device) -> bool:
+        pools = self.for_rules
+        if pools.labels is not None or (rule := next(pools.rules_of(card), None)) is None:
+            return False
+        exclusions, cordons = pools.exclusions_of(card), pools.cordons_of(card)
+        return any(selector.node_labels for selector in (rule.match, *exclusions, *cordons))
 
     def dra_selectors_of(self, device: Device) -> list[Selector]:
         selectors = self._candidates(_model(device)).dra if self._dra else ()
@@ -105,14 +134,15 @@ class Pools:
         return None if guesses == {True} else bool(guesses)
 
     def _is_guess(self, selector: Selector) -> bool:
-        return self._labels is None and bool(selector.node_labels)
+        return self.labels is None and bool(selector.node_labels)
 
     def names(self) -> set[str]:
         return set(self._names)
 
     def _narrow(self, model: _Model) -> _Candidates:
         """Those that fit in everything but the slot and function, which is all that is left to ask of a device."""
-        types = [Glob.parse(name) for name in model.types if name and name.strip()]
+        names = [name for name in model.types if name and short_type(name)]
+        types = [Glob.parse(spelling) for name in names for spelling in (name, short_type(name))]
 
         def fits(selector: Selector) -> bool:
             return (

@@ -11,6 +11,7 @@ from deviceplugin.config.values import (
     Count,
     Duration,
     Glob,
+    Limit,
     PciClass,
     PciId,
     Period,
@@ -66,6 +67,12 @@ class CardRule(_Section, frozen=True):
     vgpus: Annotated[dict[str, Count], "A type's name or ID, to a count for each card."] = {}
 
 
+class Rollout(_Section, frozen=True):
+    """How many cards provisioning may take out of service, in the whole cluster."""
+
+    max_cards: Annotated[Limit, "So many cards may drain at once, and as many again be changed."] = Limit(2)
+
+
 class Severities(_Section, frozen=True):
     """What a reason or an Xid does to a device."""
 
@@ -94,6 +101,7 @@ class Timings(_Section, frozen=True):
     kubelet_warm_up: Duration = Duration(20)
     driver_quiet: Duration = Duration(20)
     label_poll: Period = Period(30)
+    rollout_lease: Period = Period(120)
 
 
 class Config(_Section, frozen=True):
@@ -113,6 +121,7 @@ class Config(_Section, frozen=True):
     cordon: tuple[CordonRule, ...] = ()
     provision: RepairMode = "off"
     cards: tuple[CardRule, ...] = ()
+    rollout: Rollout = field(default_factory=Rollout)
     dra: tuple[Selector, ...] = ()
 
     @property

@@ -3,6 +3,7 @@
 `FORM` is a pattern, without regard to case, that all good values fit. It is for where the parser cannot run.
 """
 
+import hashlib
 import json
 import re
 from typing import Any, ClassVar, Self
@@ -17,6 +18,7 @@ _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
 _UNITS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+)\s*(ms|sec|s|min|m|h|d)")
 _PCI_ID = r"(?:(?:0x)?([0-9a-f]{4}):)?(?:0x)?([0-9a-f]{4})"
+_AS_ONE_NUMBER = r"(?:0x)?(?:([0-9a-f]{4})10de|10de([0-9a-f]{4}))"  # the first is how NVIDIA's tools print it
 _HEX_CLASS = r"(?:0x)?((?:[0-9a-f]{2}){1,3})"
 _ADDRESS = r"([0-9a-f*?]{1,8}):([0-9a-f*?]{1,2}):([01*?]?[0-9a-f*?])(?:\.([0-7*?]))?"
 _CLASSES = {"gpu": "03", "nvswitch": "0680", **{name: code for code, name in COMPANION_CLASSES.items()}}
@@ -53,12 +55,14 @@ class PciId(str):
 
     SCHEMA: ClassVar[dict[str, Any]] = {
         "type": ["string", "integer"],
-        "examples": ["10de:1eb8", "0x1eb8", 2330],
+        "examples": ["10de:1eb8", "0x1eb8", "0x1EB810DE", 2330],
     }
-    FORM: ClassVar[str] = _PCI_ID
+    FORM: ClassVar[str] = f"{_PCI_ID}|{_AS_ONE_NUMBER}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if match := re.fullmatch(_AS_ONE_NUMBER, text.strip().lower()):
+            return cls(match[1] or match[2])
         match = re.fullmatch(_PCI_ID, text.strip().lower())
         if not match:
             raise ValueError(f"{text!r} is not a PCI ID of four hex digits, such as 10de:1eb8 or 1eb8")
@@ -120,6 +124,11 @@ class Glob(str):
         return cls("_".join(text.lower().split()))
 
 
+def short_type(name: str) -> str:
+    """T4-2Q for GRID T4-2Q. That is how NVIDIA's guides and the GPU Operator name a vGPU type."""
+    return "".join(name.replace("_", " ").split()[-1:])
+
+
 class ResourceName(str):
     """An extended resource's name that the kubelet accepts, with its domain."""
 
@@ -155,11 +164,29 @@ class Count(int):
         return cls(0 if word == "max" else word)
 
 
+class Limit(int):
+    """How many at most."""
+
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": "integer", "minimum": 1}
+    FORM: ClassVar[str] = "[1-9][0-9]{0,2}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(cls.FORM, text.strip()):
+            raise ValueError(f"{text!r} is not a number from 1 to 999")
+        return cls(text)
+
+
 def plain(value: object) -> str | float:
     """One of the values above, as JSON can hold it."""
-    if isinstance(value, Count):
+    if isinstance(value, Count | Limit):
         return int(value) or "max"
     return float(value) if isinstance(value, float) else str(value)
+
+
+def digest(value: object) -> str:
+    """Equal for equal parts of a configuration, on every node."""
+    return hashlib.blake2s(msgspec.json.encode(value, enc_hook=plain), digest_size=8).hexdigest()
 
 
 def as_json(value: object, indent: int | None = 2) -> str:

@@ -8,7 +8,7 @@ from deviceplugin import addresses
 from deviceplugin.api import reasons
 from deviceplugin.api.admin import Request
 from deviceplugin.api.saved import Cordon, HistoryEntry
-from deviceplugin.api.status import CardUse, Identity
+from deviceplugin.api.status import WHOLE_NODE, CardUse, Identity
 from deviceplugin.cards.card import Cards, Verdict
 from deviceplugin.cards.history import entries_of
 from deviceplugin.cards.observations import Cleared, Cordoned, Feedback, Forgotten, Noted, Observation
@@ -51,7 +51,9 @@ class Commands:
             _log.info(message := "NVML is paused until deviceplugin nvml resume" if paused else "NVML is resumed")
             return message
         subject, verdicts = self._find(request.id), self._cards.verdicts.values()
-        covered = [own for own in verdicts if subject in (own.device.id, own.device.gpu, own.device.parent)]
+        if subject == WHOLE_NODE and request.command not in ("cordon", "uncordon"):
+            raise CommandError(f"{request.command} takes one device or card, and not the whole node")
+        covered = [own for own in verdicts if subject in (WHOLE_NODE, own.device.id, own.device.gpu, own.device.parent)]
         if request.command == "cordon":
             return self._cordon(subject, covered, request.reason)
         commands = {"uncordon": self._uncordon, "clear": self._clear, "release": self._release, "forget": self._forget}
@@ -70,6 +72,7 @@ class Commands:
         wanted, cards, state = addresses.device_id(typed), self._cards, self._state
         wanted = next((key for key, verdict in cards.verdicts.items() if verdict.listed_id == wanted), wanted)
         known = {*cards.snapshot.functions, *cards.snapshot.mdevs, *cards.verdicts, *state.cordons, *state.cards}
+        known.add(WHOLE_NODE)
         if (
             wanted in known
             or wanted in state.boot.repairs
@@ -92,7 +95,8 @@ class Commands:
         return function.card if function else verdict.device.card if verdict else subject
 
     def _tell(self, subject: str, event: str, detail: str, *observations: Observation) -> None:
-        self._feedback.tell(Noted(self._card_of(subject), event, detail, [subject]), *observations)
+        cards = self._state.cards if subject == WHOLE_NODE else [self._card_of(subject)]
+        self._feedback.tell(*(Noted(card, event, detail, [subject]) for card in cards), *observations)
 
     def _cordon(self, subject: str, covered: list[Verdict], reason: str) -> str:
         if not reason.strip() or len(reason) > MAX_REASON:
@@ -110,12 +114,16 @@ class Commands:
             return card is not None and bool({subject, card.address} & card.cordons.keys() - self._state.cordons.keys())
 
         if subject not in self._state.cordons:
+            if self._cards.is_cordoned:
+                raise CommandError(f"the whole node is cordoned; run deviceplugin uncordon {WHOLE_NODE}")
             gpus = {verdict.device.gpu for verdict in covered} & self._state.cordons.keys()
             if not gpus and is_in_the_file(self._cards):
                 raise CommandError(f"{subject} is cordoned by the configuration; remove it from `cordon` there")
             raise CommandError(f"{subject} is not cordoned" + (f", but its GPU {some(gpus)} is" if gpus else ""))
         self._tell(subject, "uncordon", "by the operator", Cordoned(subject, None))
         _log.info("uncordoned", extra=fields(device=subject))
+        if subject != WHOLE_NODE and self._cards.is_cordoned:
+            return f"uncordoned {subject}, but the whole node is cordoned too"
         return f"uncordoned {subject}" + ", but the configuration cordons it too" * is_in_the_file(
             self._feedback.refresh()
         )

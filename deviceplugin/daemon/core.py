@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+_NAMESPACE = "kubevirt-gpu-plugin"
 _MAX_REST = 0.2
 _FIRST_LISTS_TAKE, _SENDING_TAKES = 0.5, 0.005
 
@@ -186,7 +187,9 @@ class Daemon:
             self._nvml.poller.prompt()
         self._nvml.adjust(watch.kernel_log.readable)
         # While nothing is held or awaited there is nothing to learn: a new holder comes through the handout.
-        awaited = (self._changes or self._dra) and any(card.withheld for card in cards.by_address.values())
+        awaited = (self._changes or self._dra) and any(
+            card.withheld or card.leaving for card in cards.by_address.values()
+        )
         if cards.holders.by_device or cards.holders.of_containers or self._book.kubelet.checkpoint_problem or awaited:
             self._pods.needed.set()
         await self._tidy()
@@ -218,15 +221,28 @@ class Daemon:
 
     def _ask_changes(self, cards: Cards) -> Sequence[Observation]:
         if self._changes is None:
-            boot, shared = self.state.boot, (self._settings, self.state)
-            if not (cards.config.cards or cards.config.repair != "off" or boot.work or boot.writing or boot.repairs):
+            state, boot = self.state, self.state.boot
+            is_begun = boot.work or boot.writing or boot.repairs or boot.places or state.stops
+            if not (cards.config.cards or cards.config.repair != "off" or is_begun):
                 return ()
-            from deviceplugin.changes.policies import Policies
-            from deviceplugin.changes.runner import Runner
-
-            runner = Runner(*shared, self.loop, self._telemetry, self._nvml.kept_away, self._tell_of_steps)
-            self._changes = Policies(*shared, runner, self.loop, self._telemetry, self._nvml.quiet)
+            self._changes = self._start_changes()
         return self._changes.wishes(cards)
+
+    def _start_changes(self) -> "Policies":
+        from deviceplugin.changes.budget import Budget
+        from deviceplugin.changes.leases import ClusterBudget
+        from deviceplugin.changes.policies import Policies
+        from deviceplugin.changes.provisioning import Provisioning
+        from deviceplugin.changes.runner import Runner
+
+        own, state, loop = self._settings, self.state, self.loop
+        runner = Runner(own, state, loop, self._telemetry, self._nvml.kept_away, self._tell_of_steps)
+        budget = Budget(state, loop)
+        if own.kube_api:
+            budget = ClusterBudget(state, loop, self._kube, own.node_name or "", own.pod_namespace or _NAMESPACE)
+            self._tasks.start("rollout", budget.run)
+        provisioning = Provisioning(own, state, runner, budget, loop, self._nvml.quiet)
+        return Policies(state, runner, provisioning, loop, self._telemetry)
 
     def _report(self, earlier: Cards | None, cards: Cards) -> None:
         if self._dra:
@@ -272,7 +288,9 @@ class Daemon:
             return Reply(False, str(error))
         self.loop.refresh()
         self._nvml.adjust(self._watch.kernel_log.readable)
-        if request.command == "nvml-pause" and not await self._nvml.released():
-            return Reply(False, "paused, but a helper is stuck in the driver and still has it open")
         problem = await self.loop.save()
+        cordons_node = request.command == "cordon" and self.loop.cards.is_cordoned
+        helpers = [self._changes.runner.helper] if cordons_node and self._changes else []
+        if (cordons_node or request.command == "nvml-pause") and not await self._nvml.released(*helpers):
+            return Reply(False, f"{message}; but a helper has not ended, and may still have the driver open")
         return Reply(problem is None, f"{message}; but {problem}" if problem else message)

@@ -8,6 +8,7 @@ from deviceplugin.api.saved import State
 from deviceplugin.api.status import SourceState
 from deviceplugin.cards.observations import Feedback, Polled
 from deviceplugin.config.settings import Settings
+from deviceplugin.host.helper import Helper
 from deviceplugin.host.nvml.listener import Listener
 from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, XidEvent
 from deviceplugin.host.nvml.poller import NvmlUse, Poller
@@ -81,10 +82,10 @@ class NvmlService:
         hosts = {device.gpu for card in guarded if (device := next(card.working(), None))}
         self._listening.switch_to(use._replace(gpus=tuple(gpu for gpu in gpus if gpu in hosts)))
 
-    async def released(self) -> bool:
-        """Waits for the helpers to end. False if one is stuck."""
+    async def released(self, *others: Helper) -> bool:
+        """Waits for its helpers, and these others, to end. False if one is stuck."""
         for _ in range(int(_RELEASE_WAIT / 0.02)):
-            if not (self.poller.helper.busy or self._listener.helper.busy):
+            if not any(helper.busy for helper in (self.poller.helper, self._listener.helper, *others)):
                 return True
             await asyncio.sleep(0.02)
         return False
@@ -123,6 +124,8 @@ class NvmlService:
         return [polls, SourceState("nvml-events", "idle", why)]
 
     def _why_off(self) -> str | None:
+        if self._feedback.cards.is_cordoned:
+            return "the node is cordoned"
         if self._state.nvml_paused:
             return Coded(PAUSED, "paused; run deviceplugin nvml resume")
         return "turned off" if self._feedback.cards.config.nvml == "off" else None

@@ -1,13 +1,28 @@
-"""What provisioning would do to each card. It changes nothing."""
+"""What provisioning would do to each card, and to the node's capacity. It changes nothing."""
 
 import asyncio
+import contextlib
+from collections import Counter
 
-from deviceplugin.api.results import CardPlan, Preview
-from deviceplugin.api.status import Stage
+from msgspec.structs import replace
+
+from deviceplugin.api.results import Capacity, CardPlan, Preview, RuleUse
+from deviceplugin.api.saved import Target
+from deviceplugin.api.status import OVER_DRA, Stage
+from deviceplugin.cards.card import Card, Cards
+from deviceplugin.cards.devices import as_passthrough
+from deviceplugin.changes.capacity import resolve
+from deviceplugin.changes.facts import PASSTHROUGH, VGPU, Facts, Refusal, in_words
+from deviceplugin.changes.planner import LABELS, Planner
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.doctor.survey import OneLook
+from deviceplugin.host import pci_ids
+from deviceplugin.host.device import Device
 from deviceplugin.host.writer import programs
+from deviceplugin.host.writer.steps import deleted_by
+from deviceplugin.report.declared import as_declared, declared_types
+from deviceplugin.report.rules import card_rule_title
 
 
 def preview(settings: Settings, config: Config) -> Preview:
@@ -16,18 +31,73 @@ def preview(settings: Settings, config: Config) -> Preview:
 
 async def _preview(settings: Settings, config: Config) -> Preview:
     look = await OneLook(settings, config).taken()
+    no_labels = await look.read_labels()
     await look.ask_kubelet()
-    planner, plans, places = await look.planner(), [], programs.roots(settings.paths, settings.driver_root)
-    for card, target in planner.targets().items():
-        standing, model = planner.standing(card, target), look.state.cards[card].identity.model or ""
-        if standing.stage is not Stage.DIFFERS:
-            plans.append(CardPlan(card, model, standing.stage, standing.detail))
-            continue
-        planned = planner.plan(card, target, programs.vfio_module(settings.paths, places, card))
-        if not (waits := look.cards.who_holds(card)):
-            outcome = await look.ask_writer(card, planned.steps)
-            waits = outcome.in_use_by or outcome.failure
-        plans.append(
-            CardPlan(card, model, Stage.DIFFERS, "", tuple(map(str, planned.steps)), planned.then, waits or "")
-        )
-    return Preview(config.provision, plans)
+    planner, plans = await look.planner(), []
+    targets, unsure = planner.targets(), planner.awaiting_labels()
+    for card in sorted({*targets, *unsure}):
+        shown = CardPlan(card, look.state.cards[card].identity.model or "", Stage.WAITING)
+        if card in unsure:
+            plans.append(replace(shown, waits_for=f"{LABELS} ({no_labels})"))
+        else:
+            plans.append(await _plan_of(shown, targets[card], planner, look, settings))
+    changing = {shown.address: targets[shown.address] for shown in plans if shown.stage is Stage.DIFFERS}
+    capacity = _capacity(planner, changing, settings)
+    return Preview(config.provision, plans, capacity, _rule_uses(look.cards), declared_types(look.cards))
+
+
+async def _plan_of(shown: CardPlan, target: Target, planner: Planner, look: OneLook, settings: Settings) -> CardPlan:
+    card, cards = shown.address, look.cards
+    if (standing := planner.standing(card, target)).stage is not Stage.DIFFERS:
+        return replace(shown, stage=standing.stage, detail=standing.detail)
+    places, facts = programs.roots(settings.paths, settings.driver_root), planner.facts(card)
+    planned = planner.plan(card, target, programs.vfio_module(settings.paths, places, card))
+    if not (waits := cards.who_holds(card, deleted_by(planned.steps) if planned.confined else None)):
+        outcome = await look.ask_writer(card, planned.steps, planned.confined)
+        waits = outcome.in_use_by or outcome.failure
+    return replace(
+        shown,
+        stage=Stage.DIFFERS,
+        steps=tuple(map(str, planned.steps)),
+        then=planned.then,
+        waits_for=waits or "",
+        change=f"{in_words(facts.as_target())} → {in_words(_counted(target, facts))}",
+        holders=() if planned.confined else tuple(cards.holders_of(card)),
+    )
+
+
+def _counted(target: Target, card: Facts) -> Target:
+    """With the card's own names for the types, and a number for `max`, as far as those are known."""
+    with contextlib.suppress(Refusal):
+        if target.use == VGPU:
+            return Target(VGPU, {one.name: 0 if one.is_guess else one.number for one in resolve(target.vgpus, card)})
+    return target
+
+
+def _capacity(planner: Planner, changing: dict[str, Target], settings: Settings) -> dict[str, Capacity]:
+    cards, products = planner.cards, pci_ids.find(settings.paths.root, settings.pci_ids)[1]
+    before, after, unsure = Counter[str](), Counter[str](), Counter[str]()
+
+    def count(counter: Counter[str], card: Card, device: Device, number: int = 1) -> None:
+        if not device.is_companion and (name := cards.pools.resource_of(device)):
+            counter[OVER_DRA * card.over_dra + name] += number
+
+    for address, card in cards.by_address.items():
+        for device in card.devices.values():
+            count(before, card, device)
+            count(after, card, device, address not in changing)
+        if address in changing:
+            target = _counted(changing[address], facts := planner.facts(address))
+            if target.use == PASSTHROUGH:
+                count(after, card, as_passthrough(facts.gpu, products))
+            for typed, number in target.vgpus.items():
+                count(after if number else unsure, card, as_declared(card, typed), number or 1)
+    return {name: Capacity(before[name], after[name], unsure[name]) for name in sorted({*before, *after, *unsure})}
+
+
+def _rule_uses(cards: Cards) -> list[RuleUse]:
+    """In the order of the file. While the labels are not known, a rule by label counts as matching."""
+    present = (as_passthrough(card.found.card, {}) for card in cards.by_address.values() if card.found.card)
+    matching = [list(map(id, cards.pools.for_rules.rules_of(card))) for card in present]
+    matches, takes = Counter(rule for own in matching for rule in own), Counter(own[0] for own in matching if own)
+    return [RuleUse(card_rule_title(rule), matches[id(rule)], takes[id(rule)]) for rule in cards.config.cards]

@@ -10,7 +10,7 @@ from deviceplugin.api import admin
 from deviceplugin.api.status import SourceState, Status
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.incident_queue import IncidentQueue
-from deviceplugin.cards.observations import Changing, Observation, Polled, Scanned
+from deviceplugin.cards.observations import Changing, Labelled, Observation, Polled, Scanned
 from deviceplugin.cards.tracker import Tracker
 from deviceplugin.changes.planner import Planner
 from deviceplugin.changes.runner import order_for
@@ -29,9 +29,10 @@ from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.host.writer.client import Outcome, give, writer
 from deviceplugin.host.writer.steps import Step
+from deviceplugin.kube import Kube
 from deviceplugin.report.status import describe
 from deviceplugin.state.store import peek
-from deviceplugin.text import code_of
+from deviceplugin.text import cause, code_of
 
 _LOOK_AGAIN = 0.25
 _MAX_LOOKS = 60  # longer than any doubt lasts
@@ -103,6 +104,22 @@ class OneLook:
         await PodResources(self._settings.pod_resources_socket, None, self._book.kubelet).ask(float("inf"))
         self.tell()
 
+    async def read_labels(self) -> str | None:
+        """Afresh, if a rule goes by them. Returns why they could not be read."""
+        own, read_for = self._settings, self.cards.pools.rules_digest
+        if not read_for:
+            return None
+        if self.state.node_labels is not None:
+            self.tell(Labelled(self.state.node_labels, ""))
+        if own.kube_api is False or not own.node_name:
+            return "that needs the API server, and the node's name"
+        try:
+            node = await (await Kube(own.node_name).client()).patch_node()
+        except Exception as error:
+            return cause(error)[:300]
+        self.tell(Labelled(node["metadata"].get("labels") or {}, read_for))
+        return None
+
     def read_kernel_log(self) -> SourceState:
         incidents = IncidentQueue(self._tracker, lambda: None)
         log = KernelLog(self._settings.paths, incidents.from_log)
@@ -111,10 +128,10 @@ class OneLook:
         self.tell(*incidents.take_ready(log.readable, lambda _: set(), {}))
         return log.source_state
 
-    async def ask_writer(self, card: str, steps: Sequence[Step] = ()) -> Outcome:
+    async def ask_writer(self, card: str, steps: Sequence[Step] = (), confined: bool = False) -> Outcome:
         """Whether the card is free for these steps. With none, it is surveyed."""
         settings, config = self._settings, self._tracker.config
-        order = order_for(settings, config, self.state, card, steps, only_read=True)
+        order = order_for(settings, config, self.state, card, steps, True, confined)
         is_changing = any(work.active for work in self.state.boot.work.values())
         if is_changing or OperatorWatch(settings.paths, settings.driver_root).at_work():
             order = replace(order, library=None)  # any user of NVML makes sriov-manage fail
@@ -135,7 +152,7 @@ class OneLook:
         settings, config = self._settings, self._tracker.config
         gpus = tuple(gpu for card in self.cards.by_address.values() for gpu in card.found.for_nvml)
         use = NvmlUse(gpus, settings.paths.root, settings.driver_root, 0, config.timings.nvml_deadline)
-        if config.nvml == "off" or self.state.nvml_paused:
+        if config.nvml == "off" or self.state.nvml_paused or self.cards.is_cordoned:
             return SourceState("nvml", "off", "it is paused or turned off")
         if not use.gpus:
             return SourceState("nvml", "idle")

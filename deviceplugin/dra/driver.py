@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from deviceplugin.api import reasons
@@ -95,14 +96,16 @@ class Driver:
         self._has_stood_back = must_stand_back
         sides = self._sides.move(cards, lambda card: publisher.promise_on(card.address, _sound(card)))
         on_dra = (card for card in cards.by_address.values() if card.address in sides.over_dra)
-        promised = {card.address: why for card in on_dra if (why := self._promise_on(card))}
+        promised = {subject: why for card in on_dra for subject, why in self._promises_on(card) if why}
         said, self._said = self._said, sides._replace(promised=promised, obstacle=self._obstacle())
         return [] if self._said == said else [self._said]
 
-    def _promise_on(self, card: Card) -> str | None:
-        """It matters only to a change, which first withholds the card and waits for its holders."""
-        sound = card.withheld and not card.holders.by_device and _sound(card)
-        return self._publisher.promise_on(card.address, sound) if sound else None
+    def _promises_on(self, card: Card) -> Iterator[tuple[str, str | None]]:
+        """They matter only to a change, which first withdraws what it touches and waits for its holders."""
+        if card.withheld and not card.holders.by_device and (sound := _sound(card)):
+            yield card.address, self._publisher.promise_on(card.address, sound)
+        for key in card.devices.keys() & card.leaving:
+            yield key, self._publisher.promise_on(dra_name(card.devices[key]), _sound(card))
 
     def _obstacle(self) -> str | None:
         """Whatever would make every Prepare fail."""

@@ -50,8 +50,10 @@ class Publisher:
         self._watch_problem: str | None = None
         self._busy_since: float | None = None
         self._resting = not self.may_write
-        self._listed: Set[str] | None = None  # the cards in the API server's slices, if that is known
-        self._left_at: dict[str | None, float] = {}  # by card; under None, for those that this run has never listed
+        self._listed: Set[str] | None = None  # the cards and devices in the API server's slices, if that is known
+        self._left_at: dict[
+            str | None, float
+        ] = {}  # by card or device; under None, for those that this run has never listed
         self._allocated: tuple[float, dict[str, set[str]]] = float("-inf"), {}  # when asked; devices by claim
         self._wants_claims = False
         self._last_try: tuple[float, str | None] = float("-inf"), None  # at that list, and why it failed
@@ -84,15 +86,15 @@ class Publisher:
     def prompt(self) -> None:
         self._prompted.set()
 
-    def promise_on(self, card: str, sound: Set[str]) -> str | None:
-        """Why a claim may yet come for the card. One counts only if all of its devices there are `sound`."""
-        if self._listed is None or card in self._listed:
+    def promise_on(self, subject: str, sound: Set[str]) -> str | None:
+        """Why a claim may yet come for a card, or a device by name. One counts if its devices there are `sound`."""
+        if self._listed is None or subject in self._listed:
             return "its devices to leave the ResourceSlice"
         if self._resting:
             return None  # no claim could be fetched
         (asked, claims), now = self._allocated, time.monotonic()
-        is_final_at = self._left_at.get(card, self._left_at[None]) + _SCHEDULING_TAKES
-        on_card = {name: {key for key in keys if self._card_of(key) == card} for name, keys in claims.items()}
+        is_final_at = self._left_at.get(subject, self._left_at[None]) + _SCHEDULING_TAKES
+        on_card = {name: {key for key in keys if subject in (key, self._card_of(key))} for name, keys in claims.items()}
         waits = some(sorted(name for name, keys in on_card.items() if keys and keys <= sound))
         if asked >= is_final_at and not waits:
             return None
@@ -140,16 +142,17 @@ class Publisher:
         if (devices := {} if self.no_cdi else self._devices) is None:
             return
         cards = {first_function(str(attributes["physicalGpu"]["string"])) for attributes in devices.values()}
+        listed = cards.union(devices)
         # A write that fails may have been made all the same.
-        self._listed = None if self._listed is None else self._listed | cards
+        self._listed = None if self._listed is None else self._listed | listed
         writes = await asyncio.to_thread(writes_for, self._owner, devices, existing)
         for wanted in writes.put:
             await client.put_slice(wanted)
         for name in writes.delete:
             await client.delete_slice(name)
-        self._left_at |= dict.fromkeys([None] if self._listed is None else self._listed - cards, time.monotonic())
+        self._left_at |= dict.fromkeys([None] if self._listed is None else self._listed - listed, time.monotonic())
         self._left_at.setdefault(None, time.monotonic())
-        self._listed = cards
+        self._listed = listed
         if self._wants_claims:
             await self._list_claims(client)
 

@@ -96,7 +96,10 @@ class Kubectl:
         self, namespace: str, pod: str, command: Sequence[str], deadline: float, stdin: bytes | None = None
     ) -> Ran:
         where = *(() if stdin is None else ["-i"]), "-n", namespace, pod, "-c", "plugin"
-        process = await self._start("exec", *where, "--", "deviceplugin", *command, stdin=asyncio.subprocess.PIPE)
+        return await self.call(["exec", *where, "--", "deviceplugin", *command], deadline, stdin)
+
+    async def call(self, arguments: Sequence[str], deadline: float, stdin: bytes | None = None) -> Ran:
+        process = await self._start(*arguments, stdin=asyncio.subprocess.PIPE)
         try:
             output, complaint = await asyncio.wait_for(process.communicate(stdin or b""), deadline)
         except TimeoutError:

@@ -15,8 +15,9 @@ from deviceplugin.text import nearest
 _T = TypeVar("_T")
 
 _PLUGIN = "kubevirt-gpu-plugin"
+_NAME_LABEL = "app.kubernetes.io/name"
 # A node group, or a second release, has a name of its own.
-_POD_LABELS = (f"app.kubernetes.io/name={_PLUGIN}", f"app.kubernetes.io/part-of={_PLUGIN}")
+_POD_LABELS = (f"{_NAME_LABEL}={_PLUGIN}", f"app.kubernetes.io/part-of={_PLUGIN}")
 _LIST_TAKES = 60.0
 _FORBIDDEN = 403
 
@@ -28,6 +29,7 @@ class Pod(NamedTuple):
     running: bool
     ready: bool
     key: str = ""  # none until it has published one
+    daemon_set: str = ""
 
     async def get(self, api: Api, route: str, kind: type[_T], deadline: float) -> _T:
         """The API server takes the user's credentials off a request before it passes it to a pod."""
@@ -140,4 +142,5 @@ def _as_pod(found: _Object) -> tuple[str, Pod] | None:
     port = next((one["containerPort"] for one in ports if one.get("name") == "http"), 0)
     running, ready = bool(found.status and found.status.phase == "Running"), found.condition("Ready") == "True"
     key = found.metadata.annotations.get(read_key.ANNOTATION, "")
-    return spec.node_name, Pod(found.metadata.namespace, found.metadata.name, port, running, ready, key)
+    own = found.metadata
+    return spec.node_name, Pod(own.namespace, own.name, port, running, ready, key, own.labels.get(_NAME_LABEL, ""))

@@ -1,6 +1,6 @@
 """Runs the plugin's own commands in its pods. The API server decides whether the user may."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from deviceplugin.fleet.kubectl import ClusterError, Kubectl
@@ -23,14 +23,14 @@ async def ask_all(
     kind: type[_T],
     deadline: float,
     progress: OnProgress,
-    stdin: bytes | None = None,
+    stdin_for: Callable[[Member], bytes | None] = lambda _: None,
 ) -> dict[str, _T | ClusterError]:
     """Each node's JSON output, or why there is none."""
 
     async def ask(member: Member) -> _T | ClusterError:
         try:
             pod = serving_pod(member)
-            return await kubectl.ask(pod.namespace, pod.name, arguments, kind, deadline, stdin)
+            return await kubectl.ask(pod.namespace, pod.name, arguments, kind, deadline, stdin_for(member))
         except ClusterError as error:
             return error
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import random
 import ssl
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -28,6 +29,7 @@ _Pod = create_namespaced_resource("", "v1", "Pod", "pods")
 _Event = create_namespaced_resource("", "v1", "Event", "events")
 _Slice = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
 _Claim = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
+_Lease = create_namespaced_resource("coordination.k8s.io", "v1", "Lease", "leases")
 
 Json = dict[str, Any]
 
@@ -135,6 +137,35 @@ class KubeClient:
                 if error.code != HTTPStatus.GONE:
                     raise
                 yield error
+
+    async def leases(self, namespace: str, label: str) -> AsyncGenerator[dict[str, Json]]:
+        """All that have the label, by name, at first and after each change. It ends when it is time to list again."""
+        where: Json = {"namespace": namespace, "labels": {label: None}}
+        with _errors():
+            listing = self._client.list(_Lease, **where)
+            found = {lease["metadata"]["name"]: dict(lease) async for lease in listing}
+        yield found
+        watch: Any = self._client.watch(_Lease, resource_version=listing.resourceVersion, **where)
+        # Our own deadline also ends a connection that has died without a word.
+        ends_at = asyncio.get_running_loop().time() + _WATCH_LASTS * random.uniform(1, 1.5)
+        with _errors(), contextlib.suppress(TimeoutError):
+            async with contextlib.aclosing(watch):
+                while True:
+                    async with asyncio.timeout_at(ends_at):
+                        happened, lease = await anext(watch)
+                    name = lease["metadata"]["name"]
+                    found = {key: known for key, known in found.items() if key != name}
+                    yield (found := found if happened == "DELETED" else found | {name: dict(lease)})
+
+    async def put_lease(self, wanted: Json) -> Json:
+        """As `put_slice`."""
+        with _errors():
+            send = self._client.replace if "resourceVersion" in wanted["metadata"] else self._client.create
+            return dict(await send(_Lease.from_dict(wanted)))
+
+    async def delete_lease(self, namespace: str, name: str) -> None:
+        with _errors():
+            await self._client.delete(_Lease, name, namespace=namespace)
 
     def _own(self, driver: str) -> Json:
         return {"spec.nodeName": self.node, "spec.driver": driver}

@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from deviceplugin.api.results import Result
-from deviceplugin.api.status import OVER_DRA, MdevType, Status
+from deviceplugin.api.status import OVER_DRA, Kind, MdevType, Status, VgpuType
 from deviceplugin.kubevirt.cr import GRACE_ANNOTATION, GRACE_GATES, HCO_V1BETA1, PCI, Cr, Entry
 from deviceplugin.kubevirt.patch import ALLOW_LIST, device_of, needed
 from deviceplugin.text import nearest, some
 
 _GRACE = {"10DE:2342", "10DE:2348", "10DE:2941"}
 _PROFILE = re.compile(r".*-[0-9]+[A-Z]+[0-9]?")
+
+_TypesOnNode = tuple[str | None, Mapping[str, str] | None, Sequence[MdevType], Sequence[VgpuType]]
 
 
 class Nodes(NamedTuple):
@@ -110,14 +112,21 @@ def _gates(cr: Cr, wanted: list[Entry], nodes: Nodes) -> Iterator[Result]:
 
 
 def _mdev_types(cr: Cr, nodes: Nodes) -> Iterator[Result]:
+    on_nodes = ((status.node, labels, status.mdev_types, status.declared_types) for status, labels in nodes.seen)
+    return mdev_fates(cr, on_nodes)
+
+
+def mdev_fates(cr: Cr, nodes: Iterable[_TypesOnNode]) -> Iterator[Result]:
+    """Of each node's mdevs, and of those that its rules declare."""
     fates: dict[tuple[MdevType, bool | None], list[str]] = {}
-    for status, labels in nodes.seen:
-        for one in status.mdev_types:
-            fates.setdefault((one, cr.deletes_mdevs(one.id, one.name, labels)), []).append(status.node or "this node")
+    for node, labels, present, declared in nodes:
+        to_come = (MdevType(own.id, own.name) for own in declared if own.kind is Kind.MDEV)
+        for one in dict.fromkeys((*present, *to_come)):
+            fates.setdefault((one, cr.deletes_mdevs(one.id, one.name, labels)), []).append(node or "this node")
     switch = "mediatedDevicesConfiguration.enabled: false"
     switch = "featureGates.disableMDevConfiguration: true" if cr.schema is HCO_V1BETA1 else switch
     for (one, deleted), names in fates.items():
-        mdevs = f"the mdevs of type {one.name} ({one.id}) on {some(sorted(names))}"
+        mdevs = f"the mdevs of type {one.name} ({one.id or 'declared'}) on {some(sorted(names))}"
         advice = f"List the type as external, or set {switch}."
         if deleted:
             yield _problem("mdev-deleted", f"KubeVirt would delete {mdevs}", advice)

@@ -20,7 +20,7 @@ def _entry(resource: str, kind: Kind, pci_id: str, vgpu_type: str | None) -> Ent
 
 
 def needed(statuses: Iterable[Status], all_types: bool = False, for_patch: bool = True) -> list[Entry]:
-    """With `all_types`, also for the vGPU types that cards support and have not created."""
+    """For their devices and their declared vGPUs. With `all_types`, also for the types that cards only support."""
     entries = set()
     for status in statuses:
         for resource in status.resources:
@@ -35,9 +35,11 @@ def needed(statuses: Iterable[Status], all_types: bool = False, for_patch: bool 
                 # A kept name is needed for its VM to restart, and today's name for after its release.
                 for name in {resource.name, device.todays_resource or resource.name} if device.pci_id else ():
                     entries.add(_entry(name, device.kind, device.pci_id, device.vgpu_type))
-        for one in status.vgpu_types if all_types else ():
-            if one.resource:
-                entries.add(_entry(one.resource, one.kind, one.pci_id, one.name))
+        for one in (*(status.vgpu_types if all_types else ()), *status.declared_types):
+            if one.resource and (for_patch or not one.resource.startswith(OVER_DRA)):
+                name = one.resource.removeprefix(OVER_DRA)
+                is_needed = name == one.resource or one.kind is Kind.MDEV
+                entries.update([_entry(name, one.kind, one.pci_id, one.name)] * is_needed)
     return sorted(entries)
 
 

@@ -158,11 +158,12 @@ class ClusterReporter:
             times = {"lastHeartbeatTime": timestamp(time.time()), "lastTransitionTime": timestamp(since[1])}
             patch = {"status": {"conditions": [entry | {"message": condition.message} | times]}}
         if patch or self._labels_every():
+            read_for = self._feedback.cards.pools.rules_digest
             labels = (await client.patch_node(patch))["metadata"].get("labels") or {}
             if patch:
                 self._condition, self._condition_due_at = condition, time.monotonic() + _HEARTBEAT
-            if labels != self._state.node_labels:
-                self._feedback.tell(Labelled(labels))
+            if (labels, read_for) != (self._state.node_labels, self._state.labels_read_for):
+                self._feedback.tell(Labelled(labels, read_for))
                 self._feedback.refresh()  # or the events would say that they are unknown
 
     async def _publish_key(self) -> None:

@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import prometheus_client as prometheus
@@ -123,6 +124,16 @@ class _Scrape(Collector):
             "1 for each card that has a rule, by where it stands.",
             "gpu stage",
             (((card.address, card.progress.stage), 1) for card in real if card.progress),
+        )
+        yield _family(
+            "card_waiting_since_seconds",
+            "When a card began to wait for its change, as a Unix time.",
+            "gpu",
+            (
+                ((card.address,), datetime.fromisoformat(card.progress.since).timestamp())
+                for card in real
+                if card.progress and card.progress.since
+            ),
         )
         yield _family(
             "device_planned",

@@ -8,7 +8,8 @@ from msgspec import structs
 from deviceplugin.api.status import Rule
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.matching import as_device
-from deviceplugin.config.schema import Config, Selector
+from deviceplugin.config.schema import CardRule, Config, Selector
+from deviceplugin.text import some
 
 
 def _rule(title: str, wants: dict[str, list[str]]) -> Rule:
@@ -23,6 +24,10 @@ def _of_selector(title: str, selector: Selector) -> Rule:
 
 def _of_alias(old: str, new: str) -> Rule:
     return _rule(f"the alias {new}", {"name": [str(old)]})
+
+
+def card_rule_title(rule: CardRule) -> str:
+    return "; ".join(f"{key}: {some(values)}" for key, values in _of_selector("", rule.match).wants.items())
 
 
 def rules_of(config: Config) -> Iterator[Rule]:

@@ -1,11 +1,8 @@
 """Puts the status document together. The metrics and the fleet view count devices as it does."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from operator import attrgetter
-
-import msgspec
 
 from deviceplugin import __version__
 from deviceplugin.api import reasons
@@ -29,9 +26,10 @@ from deviceplugin.api.status import (
 )
 from deviceplugin.cards.card import Card, Cards, Verdict
 from deviceplugin.config.names import name_warnings
-from deviceplugin.config.values import plain
+from deviceplugin.config.values import digest
 from deviceplugin.health.finding import Finding
 from deviceplugin.holders.holder import Holder
+from deviceplugin.report.declared import declared_types
 from deviceplugin.report.rules import matched_rules
 from deviceplugin.text import code_of
 
@@ -79,8 +77,9 @@ def describe(
         counts=counts(cards, state),
         name_warnings=name_warnings(cards.config, {resource.name for resource in resources}, cards.contested_names),
         vgpu_types=list(dict.fromkeys(vgpu_types)),
-        config_digest=hashlib.blake2s(msgspec.json.encode(cards.config, enc_hook=plain), digest_size=8).hexdigest(),
+        config_digest=digest(cards.config),
         matched_rules=matched_rules(cards),
+        declared_types=declared_types(cards),
         container_runtime=state.boot.container_runtime,
     )
 

@@ -1,7 +1,8 @@
 /*
  * A stand-in for libnvidia-ml.so.1, for the real pynvml to load. It is driven by files in the
  * directory `fake-nvml` beside it: `init`, and ADDRESS.KEY for each GPU. A file holds a number, or
- * `hang` or `crash`. A query whose file is missing is not supported.
+ * `hang` or `crash`. A query whose file is missing is not supported. It is compiled against NVIDIA's
+ * own header, from the package nvidia-nvml-dev.
  *
  * With NO_ATTACH it counts no GPUs, as drivers before 590.37 and the 600 branch do, unless the file
  * `no-attach-works` holds 1. That a handle is then NOT_FOUND is a guess; `make test-gpu` checks it.
@@ -9,22 +10,20 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <libgen.h>
+#include <nvml.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, FUNCTION_NOT_FOUND = 13 };
-enum { NO_PERMISSION = 4, RESET_REQUIRED = 16, IN_USE = 19, INSUFFICIENT_RESOURCES = 23 };
-enum { NO_ATTACH = 2, MAX_GPUS = 256 };
+enum { MAX_GPUS = 256 };
 
-struct gpu { char address[32]; int watched; };
-struct instance { struct gpu *gpu; unsigned id, profile, start, size; };
-struct field { unsigned id, scope; long long time, latency; unsigned type, status; unsigned long long value; };
-struct event { struct gpu *gpu; unsigned long long type, data; unsigned gpu_instance, compute_instance; };
+/* The header leaves what is behind a handle to the library. */
+struct nvmlDevice_st { char address[32]; int watched; };
+struct nvmlGpuInstance_st { nvmlDevice_t gpu; unsigned id, profile; };
 
-static struct gpu gpus[MAX_GPUS];
+static struct nvmlDevice_st gpus[MAX_GPUS];
 static unsigned gpu_count;
 static int blind;
 static FILE *events;
@@ -61,17 +60,17 @@ static long setting(const char *address, const char *key, long otherwise)
 	return words == 1 ? atol(word) : otherwise;
 }
 
-static int query(struct gpu *gpu, const char *key, unsigned *out)
+static int query(nvmlDevice_t gpu, const char *key, unsigned *out)
 {
-	long status = setting(gpu->address, "query", OK), value = setting(gpu->address, key, -1);
+	long status = setting(gpu->address, "query", NVML_SUCCESS), value = setting(gpu->address, key, -1);
 
 	if (status || value < 0)
-		return status ? status : NOT_SUPPORTED;
+		return status ? status : NVML_ERROR_NOT_SUPPORTED;
 	*out = value;
-	return OK;
+	return NVML_SUCCESS;
 }
 
-static int query_wide(struct gpu *gpu, const char *key, unsigned long long *out)
+static int query_wide(nvmlDevice_t gpu, const char *key, unsigned long long *out)
 {
 	unsigned value = 0;
 	int status = query(gpu, key, &value);
@@ -80,7 +79,7 @@ static int query_wide(struct gpu *gpu, const char *key, unsigned long long *out)
 	return status;
 }
 
-int nvmlInitWithFlags(unsigned flags)
+nvmlReturn_t nvmlInitWithFlags(unsigned flags)
 {
 	FILE *users = control("", "users", "a");
 
@@ -88,18 +87,18 @@ int nvmlInitWithFlags(unsigned flags)
 		fprintf(users, "%d\n", getpid());
 		fclose(users);
 	}
-	blind = flags & NO_ATTACH && !setting("", "no-attach-works", 0);
-	return setting("", "init", OK);
+	blind = flags & NVML_INIT_FLAG_NO_ATTACH && !setting("", "no-attach-works", 0);
+	return setting("", "init", NVML_SUCCESS);
 }
 
-int nvmlSystemGetDriverVersion(char *version, unsigned size)
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size)
 {
 	snprintf(version, size, "%ld.45.04", setting("", "driver", 570));
-	return OK;
+	return NVML_SUCCESS;
 }
 
-int nvmlShutdown(void) { return OK; }
-const char *nvmlErrorString(int status) { return "Simulated Error"; }
+nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+const char *nvmlErrorString(nvmlReturn_t status) { return "Simulated Error"; }
 
 /* `bound` is a link to the fake node's directory of NVIDIA's driver. */
 static int is_bound(const char *address)
@@ -112,17 +111,17 @@ static int is_bound(const char *address)
 	return directory && !fclose(directory);
 }
 
-int nvmlDeviceGetHandleByPciBusId_v2(const char *address, struct gpu **out)
+nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char *address, nvmlDevice_t *out)
 {
 	if (blind || !is_bound(address))
-		return NOT_FOUND;
+		return NVML_ERROR_NOT_FOUND;
 	*out = &gpus[gpu_count++ % MAX_GPUS];
 	snprintf((*out)->address, sizeof (*out)->address, "%s", address);
-	return setting(address, "handle", OK);
+	return setting(address, "handle", NVML_SUCCESS);
 }
 
 /* The number in the file `serial` makes all of a GPU's identity. */
-static int identity(struct gpu *gpu, const char *format, char *text, unsigned size)
+static int identity(nvmlDevice_t gpu, const char *format, char *text, unsigned size)
 {
 	unsigned serial = 0;
 	int status = query(gpu, "serial", &serial);
@@ -131,47 +130,48 @@ static int identity(struct gpu *gpu, const char *format, char *text, unsigned si
 	return status;
 }
 
-int nvmlDeviceGetUUID(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "GPU-%08x-0000-0000-0000-000000000000", text, size); }
-int nvmlDeviceGetSerial(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "132%010u", text, size); }
-int nvmlDeviceGetBoardPartNumber(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "900-2G183-0000-001", text, size); }
-int nvmlDeviceGetVbiosVersion(struct gpu *gpu, char *text, unsigned size) { return identity(gpu, "90.04.96.00.01", text, size); }
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t gpu, char *text, unsigned size) { return identity(gpu, "GPU-%08x-0000-0000-0000-000000000000", text, size); }
+nvmlReturn_t nvmlDeviceGetSerial(nvmlDevice_t gpu, char *text, unsigned size) { return identity(gpu, "132%010u", text, size); }
+nvmlReturn_t nvmlDeviceGetBoardPartNumber(nvmlDevice_t gpu, char *text, unsigned size) { return identity(gpu, "900-2G183-0000-001", text, size); }
+nvmlReturn_t nvmlDeviceGetVbiosVersion(nvmlDevice_t gpu, char *text, unsigned size) { return identity(gpu, "90.04.96.00.01", text, size); }
 
-int nvmlDeviceGetFieldValues(struct gpu *gpu, int count, struct field *fields)
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t gpu, int count, nvmlFieldValue_t *fields)
 {
 	for (int i = 0; i < count; i++)
-		fields[i].status = fields[i].id == 230 ? query_wide(gpu, "recovery-action", &fields[i].value) : NOT_SUPPORTED;
-	return setting(gpu->address, "query", OK);
+		fields[i].nvmlReturn = fields[i].fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION ?
+			query_wide(gpu, "recovery-action", &fields[i].value.ullVal) : NVML_ERROR_NOT_SUPPORTED;
+	return setting(gpu->address, "query", NVML_SUCCESS);
 }
 
-int nvmlDeviceGetRemappedRows(struct gpu *gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed)
+nvmlReturn_t nvmlDeviceGetRemappedRows(nvmlDevice_t gpu, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed)
 {
 	int first = query(gpu, "remap-pending", pending), second = query(gpu, "remap-failed", failed);
 
-	return first && second ? first : OK;
+	return first && second ? first : NVML_SUCCESS;
 }
 
-int nvmlDeviceGetRetiredPagesPendingStatus(struct gpu *gpu, unsigned *out) { return query(gpu, "retirement-pending", out); }
+nvmlReturn_t nvmlDeviceGetRetiredPagesPendingStatus(nvmlDevice_t gpu, nvmlEnableState_t *out) { return query(gpu, "retirement-pending", out); }
 
-int nvmlDeviceGetRetiredPages(struct gpu *gpu, unsigned cause, unsigned *count, unsigned long long *pages)
+nvmlReturn_t nvmlDeviceGetRetiredPages(nvmlDevice_t gpu, nvmlPageRetirementCause_t cause, unsigned *count, unsigned long long *pages)
 {
 	*count = cause ? setting(gpu->address, "retired-pages", 0) : 0;
-	return pages || !*count ? OK : INSUFFICIENT_SIZE;
+	return pages || !*count ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
-int nvmlDeviceGetTotalEccErrors(struct gpu *gpu, unsigned type, unsigned counter, unsigned long long *out)
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t gpu, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter, unsigned long long *out)
 {
-	return type == 1 && counter == 0 ? query_wide(gpu, "ecc-uncorrectable", out) : NOT_SUPPORTED;
+	return type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && counter == NVML_VOLATILE_ECC ? query_wide(gpu, "ecc-uncorrectable", out) : NVML_ERROR_NOT_SUPPORTED;
 }
 
 /* Its name from driver 535. Unless `clocks-event-reasons` holds 1, it answers as pynvml does for a missing symbol. */
-int nvmlDeviceGetCurrentClocksEventReasons(struct gpu *gpu, unsigned long long *out)
+nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t gpu, unsigned long long *out)
 {
-	return setting("", "clocks-event-reasons", 0) ? query_wide(gpu, "clock-reasons", out) : FUNCTION_NOT_FOUND;
+	return setting("", "clocks-event-reasons", 0) ? query_wide(gpu, "clock-reasons", out) : NVML_ERROR_FUNCTION_NOT_FOUND;
 }
 
-int nvmlDeviceGetCurrentClocksThrottleReasons(struct gpu *gpu, unsigned long long *out) { return query_wide(gpu, "clock-reasons", out); }
+nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t gpu, unsigned long long *out) { return query_wide(gpu, "clock-reasons", out); }
 
-int nvmlDeviceGetMigMode(struct gpu *gpu, unsigned *current, unsigned *pending)
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t gpu, unsigned *current, unsigned *pending)
 {
 	int status = query(gpu, "mig", current);
 
@@ -190,32 +190,40 @@ static int change(const char *address, const char *key, const unsigned *value)
 	else
 		unlink(path_of(path, address, key));
 	file = control(address, "changed", "w");
-	return file && !fclose(file) ? OK : NO_PERMISSION;
+	return file && !fclose(file) ? NVML_SUCCESS : NVML_ERROR_NO_PERMISSION;
 }
 
-/* With `mig-needs-reset`, as on Ampere, only the pending mode changes. */
-int nvmlDeviceSetMigMode(struct gpu *gpu, unsigned mode, unsigned *activation)
+/*
+ * The call succeeds whether or not the mode takes. If `mig-status` has why it does not, such as a GPU that is
+ * in use or needs a reset, the request stays as the pending mode. That asking for the present mode again
+ * ends it is a guess.
+ */
+nvmlReturn_t nvmlDeviceSetMigMode(nvmlDevice_t gpu, unsigned mode, nvmlReturn_t *activation)
 {
-	*activation = setting(gpu->address, "mig-needs-reset", 0) ? RESET_REQUIRED : OK;
-	return change(gpu->address, *activation ? "mig-next" : "mig", &mode);
+	*activation = mode == setting(gpu->address, "mig", 0) ? NVML_SUCCESS : setting(gpu->address, "mig-status", NVML_SUCCESS);
+	change(gpu->address, "mig-next", *activation ? &mode : NULL);
+	return *activation ? NVML_SUCCESS : change(gpu->address, "mig", &mode);
 }
 
-int nvmlDeviceGetVgpuHeterogeneousMode(struct gpu *gpu, unsigned *mode) { return query(gpu, "mixed", &mode[1]); }
+nvmlReturn_t nvmlDeviceGetVgpuHeterogeneousMode(nvmlDevice_t gpu, nvmlVgpuHeterogeneousMode_t *mode) { return query(gpu, "mixed", &mode->mode); }
 
-/* The real one answers IN_USE once a vGPU exists. This one cannot see them. */
-int nvmlDeviceSetVgpuHeterogeneousMode(struct gpu *gpu, unsigned *mode)
+/* The real one answers NVML_ERROR_IN_USE once a vGPU exists. This one cannot see them. */
+nvmlReturn_t nvmlDeviceSetVgpuHeterogeneousMode(nvmlDevice_t gpu, const nvmlVgpuHeterogeneousMode_t *mode)
 {
-	return setting(gpu->address, "mig", 0) ? NOT_SUPPORTED : change(gpu->address, "mixed", &mode[1]);
+	return setting(gpu->address, "mig", 0) ? NVML_ERROR_NOT_SUPPORTED : change(gpu->address, "mixed", &mode->mode);
 }
 
-/* The A100's, by index, with their slices. */
-static const unsigned profiles[][2] = { { 19, 1 }, { 14, 2 }, { 9, 3 }, { 5, 4 }, { 0, 7 } };
 enum { PROFILES = 5, MAX_INSTANCES = 8 };
+static const struct profile { unsigned id, slices; }
+	a100[PROFILES] = { { 19, 1 }, { 14, 2 }, { 9, 3 }, { 5, 4 }, { 0, 7 } },
+	rtx_pro_6000[PROFILES] = { { 47, 1 }, { 35, 2 }, { 32, 4 } };
 
-int nvmlDeviceGetGpuInstanceProfileInfo(struct gpu *gpu, unsigned profile, unsigned *id)
+static const struct profile *profiles_of(nvmlDevice_t gpu) { return setting(gpu->address, "blackwell", 0) ? rtx_pro_6000 : a100; }
+
+nvmlReturn_t nvmlDeviceGetGpuInstanceProfileInfo(nvmlDevice_t gpu, unsigned profile, nvmlGpuInstanceProfileInfo_t *info)
 {
-	*id = profiles[profile % PROFILES][0];
-	return profile < PROFILES ? OK : NOT_SUPPORTED;
+	info->id = profiles_of(gpu)[profile % PROFILES].id;
+	return profile < PROFILES && profiles_of(gpu)[profile].slices ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 /* The file instance-N has an instance's profile, and compute-N is there while it has a compute instance. */
@@ -227,82 +235,92 @@ static const char *key_of(const char *kind, unsigned id)
 	return key;
 }
 
-static long profile_at(struct gpu *gpu, unsigned id) { return setting(gpu->address, key_of("instance", id), -1); }
+static long profile_at(nvmlDevice_t gpu, unsigned id) { return setting(gpu->address, key_of("instance", id), -1); }
 
-static struct instance *handle_at(struct gpu *gpu, unsigned id)
+static nvmlGpuInstance_t handle_at(nvmlDevice_t gpu, unsigned id)
 {
-	struct instance *instance = malloc(sizeof *instance);
+	nvmlGpuInstance_t instance = malloc(sizeof *instance);
 
-	*instance = (struct instance){ gpu, id, profile_at(gpu, id) };
+	*instance = (struct nvmlGpuInstance_st){ gpu, id, profile_at(gpu, id) };
 	return instance;
 }
 
 /* Or `mig-instances` gives just a count. */
-int nvmlDeviceGetGpuInstances(struct gpu *gpu, unsigned profile, struct instance **found, unsigned *count)
+nvmlReturn_t nvmlDeviceGetGpuInstances(nvmlDevice_t gpu, unsigned profile, nvmlGpuInstance_t *found, unsigned *count)
 {
 	*count = 0;
 	if (setting(gpu->address, "types", -1) < 0)
-		return profile == 19 ? query(gpu, "mig-instances", count) : OK;
+		return profile == 19 ? query(gpu, "mig-instances", count) : NVML_SUCCESS;
 	for (unsigned id = 1; id < MAX_INSTANCES; id++)
 		if (profile_at(gpu, id) == profile)
 			found[(*count)++] = handle_at(gpu, id);
-	return OK;
+	return NVML_SUCCESS;
 }
 
 /* Only slices are counted. The real one also has fixed places for each profile. */
-int nvmlDeviceCreateGpuInstance(struct gpu *gpu, unsigned profile, struct instance **out)
+nvmlReturn_t nvmlDeviceCreateGpuInstance(nvmlDevice_t gpu, unsigned profile, nvmlGpuInstance_t *out)
 {
-	unsigned slices = 0, free_id = 0;
+	const struct profile *profiles = profiles_of(gpu);
+	unsigned slices = 0, free_id = 0, most = profiles == a100 ? 7 : 4;
 
 	for (unsigned id = MAX_INSTANCES; id--;)
 		for (unsigned index = 0; index < PROFILES; index++) {
-			slices += profiles[index][0] == (id ? profile_at(gpu, id) : profile) ? profiles[index][1] : 0;
+			slices += profiles[index].id == (id ? profile_at(gpu, id) : profile) ? profiles[index].slices : 0;
 			free_id = id && profile_at(gpu, id) < 0 ? id : free_id;
 		}
-	if (!setting(gpu->address, "mig", 0) || slices > 7)
-		return slices > 7 ? INSUFFICIENT_RESOURCES : NOT_SUPPORTED;
+	if (!setting(gpu->address, "mig", 0) || slices > most)
+		return slices > most ? NVML_ERROR_INSUFFICIENT_RESOURCES : NVML_ERROR_NOT_SUPPORTED;
 	change(gpu->address, key_of("compute", free_id), NULL);
 	change(gpu->address, key_of("instance", free_id), &profile);
 	*out = handle_at(gpu, free_id);
-	return OK;
+	return NVML_SUCCESS;
 }
 
-int nvmlGpuInstanceGetInfo(struct instance *instance, struct instance *info) { return *info = *instance, OK; }
+nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceInfo_t *info)
+{
+	*info = (nvmlGpuInstanceInfo_t){ .device = instance->gpu, .id = instance->id, .profileId = instance->profile };
+	return NVML_SUCCESS;
+}
 
-int nvmlGpuInstanceGetComputeInstances(struct instance *instance, unsigned profile, struct instance **found, unsigned *count)
+nvmlReturn_t nvmlGpuInstanceGetComputeInstances(nvmlGpuInstance_t instance, unsigned profile, nvmlComputeInstance_t *found, unsigned *count)
 {
 	*count = setting(instance->gpu->address, key_of("compute", instance->id), -1) == profile;
-	*found = instance;
-	return OK;
+	*found = (nvmlComputeInstance_t)instance;
+	return NVML_SUCCESS;
 }
 
-int nvmlGpuInstanceDestroy(struct instance *instance)
+nvmlReturn_t nvmlGpuInstanceDestroy(nvmlGpuInstance_t instance)
 {
 	if (setting(instance->gpu->address, key_of("compute", instance->id), -1) >= 0)
-		return IN_USE;
+		return NVML_ERROR_IN_USE;
 	return change(instance->gpu->address, key_of("instance", instance->id), NULL);
 }
 
-int nvmlGpuInstanceGetComputeInstanceProfileInfo(struct instance *instance, unsigned index, unsigned engines, unsigned *info)
+nvmlReturn_t nvmlGpuInstanceGetComputeInstanceProfileInfo(nvmlGpuInstance_t instance, unsigned index, unsigned engines, nvmlComputeInstanceProfileInfo_t *info)
 {
-	info[0] = 0, info[1] = 1; /* its ID and slices */
-	return index ? NOT_SUPPORTED : OK;
+	info->id = 0, info->sliceCount = 1;
+	return index ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
 }
 
-int nvmlGpuInstanceCreateComputeInstance(struct instance *instance, unsigned profile, struct instance **out)
+nvmlReturn_t nvmlGpuInstanceCreateComputeInstance(nvmlGpuInstance_t instance, unsigned profile, nvmlComputeInstance_t *out)
 {
-	*out = instance;
+	*out = (nvmlComputeInstance_t)instance;
 	return change(instance->gpu->address, key_of("compute", instance->id), &profile);
 }
 
-int nvmlComputeInstanceDestroy(struct instance *instance) { return change(instance->gpu->address, key_of("compute", instance->id), NULL); }
+nvmlReturn_t nvmlComputeInstanceDestroy(nvmlComputeInstance_t compute)
+{
+	nvmlGpuInstance_t instance = (nvmlGpuInstance_t)compute;
+
+	return change(instance->gpu->address, key_of("compute", instance->id), NULL);
+}
 
 /* The IDs in the file `types`, or the one in `vgpu-type`. */
-int nvmlDeviceGetSupportedVgpus(struct gpu *gpu, unsigned *count, unsigned *types)
+nvmlReturn_t nvmlDeviceGetSupportedVgpus(nvmlDevice_t gpu, unsigned *count, unsigned *types)
 {
 	unsigned listed[64] = { 0 };
 	FILE *file = control(gpu->address, "types", "r");
-	int status = file ? OK : query(gpu, "vgpu-type", listed);
+	int status = file ? NVML_SUCCESS : query(gpu, "vgpu-type", listed);
 
 	for (*count = !file; file && *count < 64 && fscanf(file, "%u", &listed[*count]) == 1;)
 		++*count;
@@ -310,7 +328,7 @@ int nvmlDeviceGetSupportedVgpus(struct gpu *gpu, unsigned *count, unsigned *type
 		fclose(file);
 	if (types)
 		memcpy(types, listed, *count * sizeof *listed);
-	return status || types ? status : INSUFFICIENT_SIZE;
+	return status || types ? status : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
 /* The file type-ID has the most that fit on a card, the MIG profile, and the name. */
@@ -321,52 +339,59 @@ static int describe(unsigned type, unsigned *most, unsigned *profile, char name[
 
 	if (file)
 		fclose(file);
-	return is_known ? OK : NOT_SUPPORTED;
+	return is_known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
-int nvmlVgpuTypeGetName(unsigned type, char *name, unsigned *size)
+nvmlReturn_t nvmlVgpuTypeGetName(unsigned type, char *name, unsigned *size)
 {
 	unsigned other;
 
 	if (describe(type, &other, &other, name))
 		snprintf(name, *size, "NVIDIA SIM-%u", type);
-	return OK;
+	return NVML_SUCCESS;
 }
 
-int nvmlVgpuTypeGetMaxInstances(struct gpu *gpu, unsigned type, unsigned *most)
+nvmlReturn_t nvmlVgpuTypeGetMaxInstances(nvmlDevice_t gpu, unsigned type, unsigned *most)
 {
 	return describe(type, most, &(unsigned){ 0 }, (char[64]){ 0 });
 }
 
-int nvmlVgpuTypeGetGpuInstanceProfileId(unsigned type, unsigned *profile)
+nvmlReturn_t nvmlVgpuTypeGetGpuInstanceProfileId(unsigned type, unsigned *profile)
 {
 	return describe(type, &(unsigned){ 0 }, profile, (char[64]){ 0 });
 }
 
-int nvmlEventSetCreate(void **set)
+/* The file shared-ID has how many of the type fit in one MIG instance. Older drivers lack this call. */
+nvmlReturn_t nvmlVgpuTypeGetMaxInstancesPerGpuInstance(nvmlVgpuTypeMaxInstance_t *asked)
 {
-	*set = events = control("", "events", "a+");
-	return events && !fseek(events, 0, SEEK_END) ? OK : NOT_SUPPORTED;
+	asked->maxInstancePerGI = setting("", key_of("shared", asked->vgpuTypeId), 0);
+	return asked->maxInstancePerGI ? NVML_SUCCESS : NVML_ERROR_FUNCTION_NOT_FOUND;
 }
 
-int nvmlDeviceRegisterEvents(struct gpu *gpu, unsigned long long types, void *set)
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set)
 {
-	gpu->watched = types & 8;
-	return setting(gpu->address, "register", OK);
+	*set = (nvmlEventSet_t)(events = control("", "events", "a+"));
+	return events && !fseek(events, 0, SEEK_END) ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t gpu, unsigned long long types, nvmlEventSet_t set)
+{
+	gpu->watched = types & nvmlEventTypeXidCriticalError;
+	return setting(gpu->address, "register", NVML_SUCCESS);
 }
 
 /* Each line of `events` is ADDRESS XID INSTANCE. */
-int nvmlEventSetWait_v2(void *set, struct event *event, unsigned timeout_ms)
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned timeout_ms)
 {
 	char address[32];
 
 	for (unsigned waited = 0; waited < timeout_ms; waited += 50) {
-		while (fscanf(events, "%31s %llu %u", address, &event->data, &event->gpu_instance) == 3)
-			for (event->gpu = gpus; event->gpu < gpus + gpu_count; event->gpu++)
-				if (event->gpu->watched && !strcmp(event->gpu->address, address))
-					return OK;
+		while (fscanf(events, "%31s %llu %u", address, &event->eventData, &event->gpuInstanceId) == 3)
+			for (event->device = gpus; event->device < gpus + gpu_count; event->device++)
+				if (event->device->watched && !strcmp(event->device->address, address))
+					return NVML_SUCCESS;
 		clearerr(events);
 		usleep(50000);
 	}
-	return TIMEOUT;
+	return NVML_ERROR_TIMEOUT;
 }

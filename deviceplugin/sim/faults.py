@@ -108,3 +108,12 @@ def set_open(node: FakeNode, device_id: str, is_open: bool, pid: int | None = No
         (node.paths.proc / f"{pid}/fd/3").symlink_to(node.paths.vfio / str(node.group(device_id)))
     elif pid:
         shutil.rmtree(node.paths.proc / str(pid))
+
+
+def load_nvidia_drm(node: FakeNode, gpu: str, version: str) -> None:
+    """With modeset=1. Before 580.105.08, NVIDIA's driver does not ask it to let go of a GPU that is unbound."""
+    write(node.paths.sys / "module/nvidia_drm/parameters/modeset", "Y")
+    write(node.paths.sys / "module/nvidia/version", version)
+    (node.directory(gpu) / "drm/card1").mkdir(parents=True, exist_ok=True)
+    marker = node.tree.private / "drm-never-lets-go"
+    marker.touch() if tuple(map(int, version.split("."))) < (580, 105, 8) else marker.unlink(missing_ok=True)

@@ -22,6 +22,7 @@ PRODUCTS = {
     "2330": "GH100 [H100 SXM5 80GB]",
     "26b9": "AD102GL [L40S]",
     "2941": "GB100 [HGX GB200]",
+    "2bb5": "GB202GL [RTX PRO 6000 Blackwell Server Edition]",
 }
 
 
@@ -47,7 +48,7 @@ class Part(Struct, frozen=True):
     pcie_serial: int = 0  # its own five bytes; 0 for none, which is also how it looks without CAP_SYS_ADMIN
 
 
-_GIGABYTES = {"1eb8": 16, "20b0": 40, "2236": 24, "26b9": 48}
+_GIGABYTES = {"1eb8": 16, "20b0": 40, "2236": 24, "26b9": 48, "2bb5": 96}
 
 
 def gigabytes_of(name: str) -> int:
@@ -62,9 +63,18 @@ def slices_of(name: str) -> int:
     return int(slices[1]) if slices else 0
 
 
+def _is_blackwell(name: str) -> bool:
+    return " DC-" in name
+
+
 def profile_of(name: str) -> int:
-    """The ID of a MIG-backed type's instance profile, as on an A100."""
-    return {1: 19, 2: 14, 3: 9, 4: 5, 7: 0}[slices_of(name)]
+    """The ID of a MIG-backed type's instance profile, as on an RTX PRO 6000 or an A100."""
+    return ({1: 47, 2: 35, 4: 32} if _is_blackwell(name) else {1: 19, 2: 14, 3: 9, 4: 5, 7: 0})[slices_of(name)]
+
+
+def per_instance(name: str) -> int:
+    """Blackwell shares an instance's 24 GB a slice among time-sliced vGPUs."""
+    return min(24 * slices_of(name) // gigabytes_of(name), 12 * slices_of(name)) if _is_blackwell(name) else 1
 
 
 def memory_of(part: Part) -> int:
@@ -72,7 +82,9 @@ def memory_of(part: Part) -> int:
 
 
 def most_of(part: Part, name: str) -> int:
-    return min(memory_of(part) // gigabytes_of(name), 7 // slices_of(name) if slices_of(name) else 32)
+    slices = slices_of(name)
+    most = (4 if _is_blackwell(name) else 7) // slices * per_instance(name) if slices else 32
+    return min(memory_of(part) // gigabytes_of(name), most)
 
 
 class SimError(Exception):

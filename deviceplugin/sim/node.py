@@ -258,7 +258,7 @@ class FakeNode:
             self.remove_mdev(mdev)
         self.tree.detach_vfio(directory)
         shutil.rmtree(self.paths.proc / "driver/nvidia/gpus" / address, ignore_errors=True)
-        for name in ("mdev_supported_types", "nvidia"):
+        for name in ("mdev_supported_types", "nvidia", "drm"):
             shutil.rmtree(directory / name, ignore_errors=True)
 
     def create_mdev(self, parent: str, type_name: str, mdev: str | None = None, instance: int | None = None) -> str:

@@ -2,15 +2,16 @@
 
 import subprocess
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
 from deviceplugin.host.nvml.library import NAME, OPERATOR_DRIVER_ROOT
-from deviceplugin.sim.hardware import NVIDIA, SimError, most_of, profile_of, slices_of
+from deviceplugin.sim.hardware import NVIDIA, SimError, most_of, per_instance, profile_of, slices_of
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.tree import link, write
 from deviceplugin.text import cause
 
-# `handle`, `query` and `register` hold an NVML status; the others, the value to report.
+# `handle`, `query`, `register` and `mig-status` hold an NVML status; the others, the value to report.
 GPU_KEYS = (
     *(
         "handle",
@@ -22,13 +23,23 @@ GPU_KEYS = (
         "retirement-pending",
     ),
     *("retired-pages", "ecc-uncorrectable", "clock-reasons", "mig", "mig-next", "mig-instances", "vgpu-type"),
-    "serial",
+    *("serial", "mig-status"),
 )
+_HEADER_PACKAGE = "nvidia-nvml-dev"
 _WHOLE_GPU = 0xFFFFFFFF
 
 
 def controls_of(node: FakeNode) -> Path:
     return node.root / OPERATOR_DRIVER_ROOT / "usr/lib64/fake-nvml"
+
+
+def _header() -> Path:
+    """NVIDIA's own, so that the compiler holds the stand-in to the real signatures."""
+    try:
+        (header,) = (file for file in metadata.files(_HEADER_PACKAGE) or () if file.name == "nvml.h")
+    except metadata.PackageNotFoundError:
+        raise SimError(f"the stand-in NVML needs NVIDIA's header: pip install {_HEADER_PACKAGE}") from None
+    return Path(str(header.locate()))
 
 
 class FakeNvml:
@@ -45,7 +56,8 @@ class FakeNvml:
     def install(self) -> None:
         draft, source = self.library.with_name("draft.so"), Path(__file__).with_name("fake_nvml.c")
         try:
-            subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{NAME}", "-o", draft, source, "-ldl"], check=True)
+            options = "-shared", "-fPIC", f"-I{_header().parent}", f"-Wl,-soname,{NAME}"
+            subprocess.run(["cc", *options, "-o", draft, source, "-ldl"], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise SimError(f"the stand-in NVML needs a C compiler, cc: {cause(error)}") from error
         draft.replace(self.library)
@@ -59,6 +71,8 @@ class FakeNvml:
         for type_id, name in types.items():
             profile = profile_of(name) if slices_of(name) else _WHOLE_GPU
             self.set(None, f"type-{type_id}", f"{most_of(self._node.part(gpu), name)} {profile} {name}")
+            self.set(None, f"shared-{type_id}", per_instance(name))
+        self.set(gpu, "blackwell", int(any(per_instance(name) > 1 for name in types.values())))
         self.set(gpu, "mixed", 0)
         if any(map(slices_of, types.values())):
             self.set(gpu, "mig", 0)

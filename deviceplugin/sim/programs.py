@@ -4,10 +4,16 @@ from pathlib import Path
 
 from deviceplugin.sim.tree import write
 
-# A file sim/no-module-NAME makes it fail.
+# A file sim/no-module-NAME makes it fail. Whatever acts on the node's writes does the probing for nvidia.
 _MODPROBE = """#!/bin/sh
 root=${0%/usr/sbin/modprobe}
 [ ! -e "$root/sim/no-module-$2" ] || { echo "modprobe: FATAL: Module $2 not found"; exit 1; }
+if [ "$2" = nvidia ]; then
+    echo load >"$root/sim/modprobe"
+    for _ in $(seq 500); do [ -s "$root/sim/modprobe" ] || break; sleep 0.02; done
+    [ -e "$root/sys/bus/pci/drivers/nvidia" ] ||
+        { echo "modprobe: ERROR: could not insert 'nvidia': No such device"; exit 1; }
+fi
 for driver in "$2" $([ "$2" != nvidia ] || echo nvidia-nvswitch); do
     mkdir -p "$root/sys/bus/pci/drivers/$driver" && cd "$root/sys/bus/pci/drivers/$driver" && touch unbind bind
 done"""

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from deviceplugin.host import sysfs
-from deviceplugin.sim.hardware import gigabytes_of, memory_of, most_of, profile_of, slices_of
+from deviceplugin.sim.hardware import gigabytes_of, memory_of, most_of, per_instance, profile_of, slices_of
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import controls_of
 from deviceplugin.sim.tree import write
@@ -35,10 +35,11 @@ class VgpuHost:
         return found
 
     def free_instance(self, name: str) -> int | None:
-        used = {_number(directory / "nvidia/gpu_instance_id") for _, _, directory in self._vgpus()}
+        used = [(_number(directory / "nvidia/gpu_instance_id"), own) for _, own, directory in self._vgpus()]
         files = sorted(self._controls.glob(f"{self._card}.instance-*")) if slices_of(name) else ()
         ids = (int(file.name.rpartition("-")[2]) for file in files if _number(file) == profile_of(name))
-        return next((one for one in ids if one not in used), None)
+        guests = ((instance, [own for where, own in used if where == instance]) for instance in ids)
+        return next((key for key, own in guests if set(own) <= {name} and len(own) < per_instance(name)), None)
 
     def room(self, parent: str, name: str) -> int:
         vgpus, gpu, size = self._vgpus(), self._node.part(self._card), gigabytes_of(name)

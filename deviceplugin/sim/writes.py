@@ -4,6 +4,7 @@ A file cannot refuse a write, so where the kernel would give an error, nothing h
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -38,7 +39,7 @@ def act_on_writes(node: FakeNode, on_write: _OnWrite = lambda *_: None) -> None:
 
     A rescan of one bridge brings devices back with no driver, as it usually does.
     """
-    for act in (_on_the_bus, _on_drivers, _on_mdevs, _on_vfs):
+    for act in (_on_the_bus, _on_modprobe, _on_drivers, _on_mdevs, _on_vfs):
         with contextlib.suppress(SimError, FileNotFoundError):
             act(node, on_write)
 
@@ -53,17 +54,35 @@ def _on_the_bus(node: FakeNode, on_write: _OnWrite) -> None:
         node.rescan(bind=False, below=control.parents[2].name)
 
 
+def _takes(node: FakeNode, address: str, driver: str) -> bool:
+    return (node.directory(address) / "driver_override").read_text().strip() in ("", "(null)", driver)
+
+
+def _on_modprobe(node: FakeNode, on_write: _OnWrite) -> None:
+    """NVIDIA's module takes every GPU that has no driver, and does not load if there is none."""
+    if (request := node.tree.private / "modprobe").exists() and request.read_text():
+        for address in sysfs.names(node.paths.pci_devices):
+            is_gpu = node.part(address).pci_class.startswith("03") and node.part(address).vendor == "10de"
+            if is_gpu and not node.driver(address) and _takes(node, address, NVIDIA):
+                on_write(_card_of(node, address), "bind")
+                node.bind(address, NVIDIA)
+        request.write_bytes(b"")
+
+
 def _on_drivers(node: FakeNode, on_write: _OnWrite) -> None:
     for control, address in _taken(node.paths.pci_drivers, "*/unbind"):
         on_write(_card_of(node, address), "unbind")
-        if node.driver(address) == control.parent.name:
+        if (node.directory(address) / "drm").exists() and node.tree.has("drm-never-lets-go"):
+            control.unlink()
+            os.mkfifo(control)  # the real write never returns. Here it is the next one that blocks
+        elif node.driver(address) == control.parent.name:
             VgpuHost(node, address).lose_set_up()
             node.unbind(address)
     for control, address in _taken(node.paths.pci_drivers, "*/bind"):
         on_write(_card_of(node, address), "bind")
-        driver, override = control.parent.name, (node.directory(address) / "driver_override").read_text().strip()
+        driver = control.parent.name
         refuses = node.tree.has(f"refuses-{driver}") or (sysfs.is_vfio_driver(driver) and node.vfs(address))
-        if override in ("", "(null)", driver) and not refuses:
+        if _takes(node, address, driver) and not refuses:
             node.bind(address, driver)
     for _, address in _taken(node.paths.sys, "bus/pci/drivers_probe"):
         if driver := _BY_CLASS.get(node.part(address).pci_class[:4], ""):
@@ -98,7 +117,11 @@ def _on_vfs(node: FakeNode, on_write: _OnWrite) -> None:
         if now and now != (last.read_text().strip() if last.exists() else "0"):
             on_write(card := _card_of(node, file.parents[1].name), "create" if int(now) else "delete")
             write(last, now)
-            VgpuHost(node, card).show_room()
+            host, name = VgpuHost(node, card), node.part(file.parents[1].name).vgpu_types.get(int(now), "")
+            file.with_name("gpu_instance_id").unlink(missing_ok=True)
+            if (instance := host.free_instance(name)) is not None:
+                write(file.with_name("gpu_instance_id"), str(instance))
+            host.show_room()
     for marker in controls_of(node).glob("*.changed"):  # by the stand-in NVML
         marker.unlink()
         on_write(card := marker.name.removesuffix(".changed"), "nvml")

@@ -1,3 +1,3 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../common, daemonset.yaml]
+resources: [../common, ../rollout, daemonset.yaml]

@@ -1,7 +1,7 @@
 # The simulated deployment on a bare node, whose fake sysfs the plugin may write to. Declare `cards` in its ConfigMap.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../simulated]
+resources: [../simulated, ../rollout]
 configMapGenerator:
   - {name: gpu-simulator, namespace: kubevirt-gpu-plugin, behavior: merge, literals: [PRESET=bare]}
 patches:

@@ -135,6 +135,8 @@ def test_a_change_to_the_cards_rolls_out_through_the_configmap_under_a_running_p
     declare({"use": "passthrough"})
     expect(T4_2Q, 4, 1)
     soon(lambda: "waits for VM default/desktop" in gpus("plan").stdout)
+    (row,) = json.loads(gpus("rollout", "-o", "json").stdout)["cards"]
+    assert (row["state"], row["holders"]) == ("draining", ["default/desktop"])
     assert launcher.status()["phase"] == "Running" and kube.devices()[launcher.device_ids()]["healthy"]
     launcher.delete()
     expect(T4, 1, 1)

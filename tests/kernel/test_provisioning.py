@@ -74,6 +74,20 @@ def test_from_a_bare_node_to_vms_of_all_three_kinds_and_each_card_the_other_way(
     assert_starts(rig, WITH_AUDIO)
 
 
+def test_a_vgpu_is_added_and_a_free_one_deleted_beside_a_running_vm(rig):
+    provision(rig, {VGPU_HOST: MDEVS})
+    rig.expect(T4_2Q, 2, 2)
+    two = rig.kubelet.healthy(T4_2Q)
+    with vm_in_pod(rig, max(two)) as vm:
+        assert vm.failure is None
+        provision(rig, {VGPU_HOST: "vgpus: {T4-2Q: 3}"})
+        assert_starts(rig, eventually(lambda: rig.kubelet.healthy(T4_2Q) - two).pop())
+        provision(rig, {VGPU_HOST: "vgpus: {T4-2Q: 1}"})
+        rig.expect(T4_2Q, 1, 1)
+        assert rig.kubelet.healthy(T4_2Q) == {max(two)} and vm.has_its_device()
+    rig.kubelet.finish(max(two))
+
+
 def test_it_waits_for_a_running_vm_even_after_its_pod_and_survives_kills_between_steps(rig):
     def waits_for(whom):
         eventually(lambda: whom in standing(rig)[ALONE].detail, timeout=_PATIENCE, every=1)

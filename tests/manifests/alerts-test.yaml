@@ -117,3 +117,17 @@ tests:
               summary: "Card g8 on n is not as the configuration declares"
               description: "Card g8 on n differs from its rule, and nothing is changing that (not-as-declared). No VM is known to hold it."
               runbook: docs/runbooks.md#a-card-is-not-as-declared
+  - interval: 1m
+    input_series:
+      - {series: 'deviceplugin_card_waiting_since_seconds{node="n",gpu="g1"}', values: 0+0x1500}
+      - {series: 'deviceplugin_card_waiting_since_seconds{node="n",gpu="g2"}', values: 7200+0x1500}
+    alert_rule_test:
+      - {alertname: GPURolloutStalled, eval_time: 23h, exp_alerts: []}
+      - alertname: GPURolloutStalled
+        eval_time: 25h
+        exp_alerts:
+          - exp_labels: {node: "n", gpu: g1, severity: warning}
+            exp_annotations:
+              summary: "Card g1 on n has waited a day for its change"
+              description: "Card g1 on n differs from its rule, and has waited for over a day. No VM is known to hold it."
+              runbook: docs/runbooks.md#a-rollout-has-stalled

@@ -59,7 +59,7 @@ def _device_command(name: str) -> click.Command:
 @click.option("--reason", required=True, help="Why, for whoever looks next.")
 @fleet_options(formats=())
 def _cordon(device: str, reason: str) -> None:
-    """Take a device, or a whole GPU, out of service."""
+    """Take a device or a GPU out of service, or with the ID `node` the whole node."""
     _relay(["cordon", f"--reason={reason}", "--", device])
 
 

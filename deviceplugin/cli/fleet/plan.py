@@ -1,42 +1,85 @@
 """The `fleet plan` command."""
 
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 import click
 
-from deviceplugin.api.results import Preview
+from deviceplugin.api.results import Preview, Result
 from deviceplugin.api.status import Stage
 from deviceplugin.cli.fleet.session import Session, fleet_options
-from deviceplugin.cli.output import exit_status, print_json, wrapped
-from deviceplugin.cli.plan import candidate_argument, print_card, read_candidate
+from deviceplugin.cli.output import exit_status, mark_of, print_json, wrapped
+from deviceplugin.cli.plan import candidate_argument, outcomes_of, print_card, print_sums, text_of, total_capacity
+from deviceplugin.config.candidate import Variant, variant_for, variants_in
 from deviceplugin.fleet.kubectl import Api, ClusterError
+from deviceplugin.fleet.live_cr import live_cr
+from deviceplugin.fleet.members import Member
 from deviceplugin.fleet.remote import ask_all
+from deviceplugin.kubevirt.check import mdev_fates
 from deviceplugin.text import printable
+
+
+async def _ask(
+    session: Session, api: Api, variants: Mapping[str, Variant]
+) -> tuple[dict[str, Preview | ClusterError], list[Result]]:
+    def text_for(member: Member) -> bytes | None:
+        if variants and (variant := variant_for(variants, member.labels, member.pods[0].daemon_set)) is None:
+            raise ClusterError("it is in none of the file's node groups")
+        return variant.text.encode() if variants and variant else None
+
+    arguments, members = ["plan", *["-"] * bool(variants)], await session.members(api)
+    answers = await ask_all(
+        session.kubectl, members, arguments, Preview, session.exec_deadline, session.progress, text_for
+    )
+    previews = [(member, shown) for member in members if isinstance(shown := answers[member.name], Preview)]
+    declared = [(member.name, member.labels, (), shown.declared_types) for member, shown in previews]
+    with contextlib.suppress(ClusterError):  # a plan needs neither KubeVirt nor the right to read its CR
+        if any(shown.declared_types for _, shown in previews):
+            return answers, list(mdev_fates((await live_cr(api))[0], declared))
+    return answers, []
+
+
+def _idle_rules(previews: Mapping[str, Preview], is_whole: bool) -> Iterator[Result]:
+    """A rule is known by its selector and its place, since nodes may have different files."""
+    matched, taken = Counter[tuple[int, str]](), set[tuple[int, str]]()
+    for key, use in (((index, use.rule), use) for shown in previews.values() for index, use in enumerate(shown.rules)):
+        matched[key] += use.matches
+        taken |= {key} if use.takes else set()
+    for (index, title), matches in matched.items():
+        rule = f"cards[{index}] ({title})"
+        if not matches and is_whole:
+            yield Result("matches-nothing", "problem", f"{rule} matches no card in the fleet")
+        elif not matches:
+            yield Result("matches-nothing", "ok", f"{rule} matches no card on the nodes that answered", warning=True)
+        elif (index, title) not in taken:
+            yield Result("shadowed", "ok", f"{rule} is shadowed: an earlier rule takes each of its cards", warning=True)
 
 
 @click.command()
 @candidate_argument
 @fleet_options()
 def plan(candidate: BinaryIO | None) -> None:
-    """Show what provisioning would do on every node. It changes nothing.
+    """Show what provisioning would do on every node, and sum it up. It changes nothing.
 
-    FILE is a configuration to try in place of each node's own. Exit status: 1 if a card cannot be
-    what its rule asks, or else 3 if a node gave no answer.
+    FILE is a configuration to try in place of each node's own, or Helm values that have one. Exit
+    status: 1 if a card cannot be what its rule asks, a rule matches no card, or KubeVirt would delete
+    the vGPUs; or else 3 if a node gave no answer, or could not read its labels.
     """
-    session, content = Session(), read_candidate(candidate)[0] if candidate else None
-
-    async def work(api: Api) -> dict[str, Preview | ClusterError]:
-        arguments, members = ["plan", *(["-"] if candidate else [])], await session.members(api)
-        return await ask_all(
-            session.kubectl, members, arguments, Preview, session.exec_deadline, session.progress, content
-        )
-
-    answers = session.run(work)
-    previews = {node: one for node, one in answers.items() if isinstance(one, Preview)}
-    absent = {node: str(one) for node, one in answers.items() if node not in previews}
-    stages = [card.stage for one in previews.values() for card in one.cards]
+    session, variants = Session(), {}
+    if candidate:
+        with text_of(candidate) as text:
+            variants = variants_in(text)
+    answers, of_kubevirt = session.run(lambda api: _ask(session, api, variants))
+    previews = {node: answer for node, answer in answers.items() if isinstance(answer, Preview)}
+    absent = {node: str(answer) for node, answer in answers.items() if node not in previews}
+    findings, everyone = (
+        [*_idle_rules(previews, session.is_whole_fleet and not absent), *of_kubevirt],
+        [*previews.values()],
+    )
     if session.output == "json":
-        print_json({"nodes": previews, "noAnswer": absent})
+        print_json({"nodes": previews, "noAnswer": absent, "capacity": total_capacity(everyone), "findings": findings})
     else:
         for node, shown in previews.items():
             if cards := [card for card in shown.cards if card.stage is not Stage.AS_DECLARED]:
@@ -45,6 +88,12 @@ def plan(candidate: BinaryIO | None) -> None:
                     print_card(card, "  ")
         for node, why in absent.items():
             click.echo(wrapped(f"{node}  no answer: {why}", "", "    "))
+        print_sums(everyone)
+        for found in findings:
+            click.echo(f"\n{mark_of(found.outcome, found.warning)} {found.check}")
+            click.echo(wrapped(f"{found.evidence}. {found.advice}", " " * 8))
+        stages = [card.stage for shown in everyone for card in shown.cards]
         counts = ", ".join(f"{stages.count(stage)} {stage}" for stage in Stage if stage in stages)
         click.echo(f"\nCards on {len(previews)} of {len(answers)} nodes: {counts or 'none has a rule'}.")
-    raise SystemExit(exit_status(["problem"] * (Stage.REFUSED in stages) + ["unknown"] * bool(absent)))
+    outcomes = [*outcomes_of(everyone), *(found.outcome for found in findings), *["unknown"] * bool(absent)]
+    raise SystemExit(exit_status(outcomes))

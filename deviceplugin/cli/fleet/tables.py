@@ -1,6 +1,6 @@
-"""How the fleet's rows and findings are printed."""
+"""How the fleet's findings are printed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import click
 
@@ -9,13 +9,6 @@ from deviceplugin.cli.output import mark_of, print_commands, wrapped
 from deviceplugin.text import printable, some
 
 _NODES_NAMED, _COMMANDS_SHOWN = 8, 3
-
-
-def print_table(header: str, rows: Iterable[Sequence[object]]) -> None:
-    lines = [header.split(), *(["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def print_groups(groups: Sequence[Group], with_commands: bool = False) -> None:

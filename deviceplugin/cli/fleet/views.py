@@ -8,8 +8,8 @@ import click
 from deviceplugin.api.results import HolderRow
 from deviceplugin.api.status import DeviceState, Rule
 from deviceplugin.cli.fleet.session import Session, fleet_options
-from deviceplugin.cli.fleet.tables import print_groups, print_table
-from deviceplugin.cli.output import EXIT_UNKNOWN, print_json
+from deviceplugin.cli.fleet.tables import print_groups
+from deviceplugin.cli.output import EXIT_UNKNOWN, print_json, print_table
 from deviceplugin.fleet import attention, views
 from deviceplugin.fleet.kubectl import Api
 from deviceplugin.fleet.poll import Answer, rules_in_use
@@ -24,7 +24,7 @@ async def answers_and_rules(session: Session, api: Api) -> tuple[list[Answer], l
     return answers, await rules_in_use(api, answers, session.status_deadline) if whole else []
 
 
-def _finish(session: Session, answers: Sequence[Answer], document: Mapping[str, object]) -> NoReturn:
+def finish(session: Session, answers: Sequence[Answer], document: Mapping[str, object]) -> NoReturn:
     absent = [row for row in views.node_rows(answers, session.filter) if row.counts is None]
     if session.output == "json":
         print_json({**document, "answered": len(answers) - len(absent), "notCounted": absent})
@@ -44,7 +44,7 @@ def summary() -> None:
         print_table(f"RESOURCE NODES {_STATES}", ((row.name, row.nodes, *row.counts.values()) for row in rows))
         click.echo("\nNeeds attention" if groups else "\nNothing needs attention.")
         print_groups(groups)
-    _finish(session, answers, {"resources": rows, "attention": groups})
+    finish(session, answers, {"resources": rows, "attention": groups})
 
 
 @click.command()
@@ -58,7 +58,7 @@ def nodes() -> None:
         unknown = dict.fromkeys(DeviceState)
         cells = ((r.name, r.reach, r.version, r.cards, *(r.counts or unknown).values(), r.detail) for r in rows)
         print_table(f"NODE REACH VERSION CARDS {_STATES} DETAIL", cells)
-    _finish(session, answers, {"nodes": rows})
+    finish(session, answers, {"nodes": rows})
 
 
 @click.command()
@@ -71,7 +71,7 @@ def cards() -> None:
     if session.output != "json":
         cells = ((r.node, r.address, r.use, r.devices, r.held, r.identity.summary, ",".join(r.reasons)) for r in rows)
         print_table("NODE ADDRESS USE DEVICES HELD CARD FINDINGS", cells)
-    _finish(session, answers, {"cards": rows})
+    finish(session, answers, {"cards": rows})
 
 
 @click.command()
@@ -83,7 +83,7 @@ def holders() -> None:
     rows = views.holder_rows(answers, session.filter)
     if session.output != "json":
         print_table("NAMESPACE VM POD NODE RESOURCE DEVICE HEALTH", map(_holder_cells, rows))
-    _finish(session, answers, {"holders": rows})
+    finish(session, answers, {"holders": rows})
 
 
 def _holder_cells(row: HolderRow) -> Sequence[object]:

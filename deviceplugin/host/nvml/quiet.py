@@ -16,7 +16,8 @@ _READY = {"vgpu-manager-ready", "host-vgpu-manager-ready", "driver-ready"}
 # Its driver's pod runs one script for life. That installs and loads the driver, mounts its root, rests for a
 # while, and enables the VFs. The workers before and under it end when their part is done.
 _DRIVER_POD = "nvidia-driver"
-_WORKERS = {"driver-manager", "nvidia-installe", "sriov-manage"}
+_UNBINDER = "driver-manager"
+_WORKERS = {_UNBINDER, "nvidia-installe", "sriov-manage"}
 _ENABLING_TAKES = 120.0  # from the installation until sriov-manage has begun
 
 
@@ -44,6 +45,16 @@ class OperatorWatch:
         except OSError as error:
             return f"{error.filename} can be read ({cause(error)})"
         return doing and f"the GPU Operator has set the driver up ({doing})"
+
+    def will_unbind(self, is_expected: bool) -> bool:
+        """Its driver-manager does that. Before that runs, only the caller can know that the Operator `is_expected`."""
+        try:
+            directory = validations(self._driver_root)
+            if directory and {*_READY, "vfio-pci-ready"} & sysfs.name_set(directory):
+                return False
+            return is_expected or bool(directory and _UNBINDER in self._processes.commands().values())
+        except OSError:
+            return is_expected
 
     def _doing(self, its_root: Path) -> str | None:
         running = set(self._processes.commands().values())

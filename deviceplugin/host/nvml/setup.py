@@ -13,6 +13,10 @@ from deviceplugin.host.writer.steps import MIG, MIXED, SetInstances, SetMode, St
 
 _NO_PROFILE = 0xFFFFFFFF
 _MAX_INSTANCES = 64
+_WHY_NOT = {
+    nvml.NVML_ERROR_IN_USE: ", because something has the GPU open",
+    nvml.NVML_ERROR_RESET_REQUIRED: ", because the GPU needs a reset; set the mode with nvidia-smi, and reboot",
+}
 
 
 @contextlib.contextmanager
@@ -37,39 +41,62 @@ def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _mode(handle: Any, mode: str) -> bool | None:
-    if mode == MIG:
-        modes = _if_supported(nvml.nvmlDeviceGetMigMode, handle)
-        return None if modes is None else bool(modes[0])
+def _mig_modes(handle: Any) -> list[bool] | list[None]:
+    """The present one and the pending one."""
+    modes = _if_supported(nvml.nvmlDeviceGetMigMode, handle)
+    return [None, None] if modes is None else list(map(bool, modes))
+
+
+def _is_mixed(handle: Any) -> bool | None:
     mixed = _if_supported(nvml.nvmlDeviceGetVgpuHeterogeneousMode, handle)
     return None if mixed is None else bool(mixed)
+
+
+def _facts_of(handle: Any, type_id: int) -> TypeFacts:
+    most = _if_supported(nvml.nvmlVgpuTypeGetMaxInstances, handle, type_id) or None
+    if (profile := _if_supported(nvml.nvmlVgpuTypeGetGpuInstanceProfileId, type_id)) in (None, _NO_PROFILE):
+        return TypeFacts(str(type_id), most)
+    per_instance = _if_supported(nvml.nvmlVgpuTypeGetMaxInstancesPerGpuInstance, type_id)
+    return TypeFacts(str(type_id), most, profile, per_instance or None)
 
 
 def survey(library: str, gpu: str) -> Surveyed:
     try:
         with _opened(library, gpu) as handle:
-            types = {}
-            for type_id in _if_supported(nvml.nvmlDeviceGetSupportedVgpus, handle) or ():
-                most = _if_supported(nvml.nvmlVgpuTypeGetMaxInstances, handle, type_id)
-                profile = _if_supported(nvml.nvmlVgpuTypeGetGpuInstanceProfileId, type_id)
-                facts = TypeFacts(str(type_id), most or None, None if profile == _NO_PROFILE else profile)
-                types[nvml.nvmlVgpuTypeGetName(type_id)] = facts
-            return Surveyed(types, _mode(handle, MIG), _mode(handle, MIXED))
+            supported, (mig, pending) = _if_supported(nvml.nvmlDeviceGetSupportedVgpus, handle), _mig_modes(handle)
+            types = {nvml.nvmlVgpuTypeGetName(type_id): _facts_of(handle, type_id) for type_id in supported or ()}
+            return Surveyed(types, mig, _is_mixed(handle), mig_pending=pending)
     except StepFailed as error:
         return Surveyed(nvml_problem=str(error))
 
 
 def take(library: str | None, step: SetMode | SetInstances) -> None:
+    if isinstance(step, SetMode) and step.mode == MIG:
+        return _set_mig(library, step)
     with _opened(library, step.address) as handle:
-        _set_mode(handle, step) if isinstance(step, SetMode) else _set_instances(handle, step)
+        _set_mixed(handle, step.on) if isinstance(step, SetMode) else _set_instances(handle, step)
 
 
-def _set_mode(handle: Any, step: SetMode) -> None:
-    if _mode(handle, step.mode) != step.on:
-        (nvml.nvmlDeviceSetMigMode if step.mode == MIG else nvml.nvmlDeviceSetVgpuHeterogeneousMode)(handle, step.on)
-    if _mode(handle, step.mode) != step.on:
-        # We reset no GPU: that has been seen to hang a host.
-        raise StepFailed(f"{step.mode} did not change; an Ampere card needs a GPU reset or a reboot for MIG")
+def _set_mixed(handle: Any, on: bool) -> None:
+    if _is_mixed(handle) != on:
+        nvml.nvmlDeviceSetVgpuHeterogeneousMode(handle, on)
+    if _is_mixed(handle) != on:
+        raise StepFailed(f"{MIXED} did not change")
+
+
+def _set_mig(library: str | None, step: SetMode) -> None:
+    """The call may reset the GPU, so its result is read through a new handle."""
+    with _opened(library, step.address) as handle:
+        if _mig_modes(handle) == [step.on, step.on]:
+            return
+        status = nvml.nvmlDeviceSetMigMode(handle, step.on)  # pynvml returns this one, and does not raise it
+    with _opened(library, step.address) as handle:
+        if (mode := _mig_modes(handle)[0]) == step.on:
+            return
+        nvml.nvmlDeviceSetMigMode(handle, mode)  # or the request would take effect at the next reset or boot
+    # We reset no GPU: that has been seen to hang a host.
+    hint = _WHY_NOT.get(status, "")
+    raise StepFailed(f"the mode did not take ({nvml.NVMLError(status)}){hint}")
 
 
 def _listed(call: Callable[..., Any], owner: Any, profile: int, kind: Any) -> list[Any]:

@@ -18,12 +18,11 @@ def _obey(say: Callable[[steps.Answer], None], order: steps.Order) -> None:
     paths = HostPaths(Path(order.root), Path(order.dev))
     if order.survey:
         return say(survey(paths, order.card, order.library))
-    actions = Actions(paths, Path(order.driver_root), order.library, lambda what: say(steps.Wrote(storable(what))))
-    unbinding = any(
-        isinstance(one, steps.SetVfs) or (isinstance(one, steps.Bind) and one.leaves) for one in order.steps
-    )
+    actions = Actions(paths, order, lambda what: say(steps.Wrote(storable(what))))
+    unbinding, vgpus = steps.lets_go_of_the_driver(order.steps), steps.deleted_by(order.steps)
     for index, step in enumerate(order.steps):
-        if (index == 0 or step.tears_down) and (user := who_uses(paths, order.card, unbinding)):
+        is_due = index == 0 or step.tears_down
+        if is_due and (user := who_uses(paths, order.card, unbinding, vgpus if order.confined else None)):
             return say(steps.InUse(storable(user)))
         if order.only_look:
             return

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from deviceplugin.addresses import first_function
 from deviceplugin.files import exists
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
@@ -12,9 +13,13 @@ from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.host.vgpu_types import parse_creatable
 from deviceplugin.host.writer import programs, steps
 from deviceplugin.host.writer.steps import StepFailed
+from deviceplugin.host.writer.survey import override_of
 
 _SETTLE = 2.0
-_NO_OVERRIDE = ("", "(null)")
+_LOCK_TRIES, _LOCK_PAUSE = 5, 0.5
+_NVSWITCH_DRIVER = "nvidia-nvswitch"
+_KEEP_OFF = "kubevirt-gpu-plugin"  # no driver has this name, so as an override it keeps every driver off
+_NO_FREE_GPU = "No such device"  # why NVIDIA's module does not load while other drivers have every GPU
 
 
 def _expect(condition: Callable[[], object], otherwise: str) -> None:
@@ -40,19 +45,22 @@ def _text(path: Path) -> str:
 class Actions:
     """`say` gets each write before it is made."""
 
-    def __init__(self, paths: HostPaths, driver_root: Path, library: str | None, say: Callable[[str], None]) -> None:
+    def __init__(self, paths: HostPaths, order: steps.Order, say: Callable[[str], None]) -> None:
         self._paths = paths
-        self._roots = programs.roots(paths, driver_root)
-        self._library = library
+        self._roots = programs.roots(paths, Path(order.driver_root))
+        self._library = order.library
+        self._card = order.card
         self._say = say
 
     def take(self, step: steps.Step) -> None:
         """Raises StepFailed or OSError."""
         match step:
             case steps.Load(driver):
-                self._load(driver)
+                self._load(driver, may_wait_for_a_gpu=True)
             case steps.Bind():
                 self._bind(step)
+            case steps.SetOverride(address, driver):
+                self._set_override(address, driver)
             case steps.Remove(address):
                 self._remove(address)
             case steps.Rescan(bridge, bus):
@@ -86,12 +94,30 @@ class Actions:
         names = (driver, driver.replace("_", "-"))
         return next((name for name in names if exists(self._paths.pci_drivers / name / "bind")), None)
 
-    def _load(self, driver: str) -> None:
-        if not self._directory_of(driver):
-            module = NVIDIA_DRIVER if driver.startswith(NVIDIA_DRIVER) else driver  # which has the NVSwitch driver too
-            self._say(f"run modprobe {module}")
-            _, said = programs.run(self._roots, programs.MODPROBE, "--", module)
-            _expect(lambda: self._directory_of(driver), f"{driver} is not loaded: {said}")
+    def _load(self, driver: str, may_wait_for_a_gpu: bool = False) -> None:
+        is_nvidias = driver in (NVIDIA_DRIVER, _NVSWITCH_DRIVER)  # one module has both
+        with self._others_kept_off(is_nvidias and not self._directory_of(driver)):
+            if not self._directory_of(driver):
+                self._say(f"run modprobe {(module := NVIDIA_DRIVER if is_nvidias else driver)}")
+                _, said = programs.run(self._roots, programs.MODPROBE, "--", module)
+                if not (may_wait_for_a_gpu and is_nvidias and said.endswith(_NO_FREE_GPU)):
+                    _expect(lambda: self._directory_of(driver), f"{driver} is not loaded: {said}")
+
+    @contextlib.contextmanager
+    def _others_kept_off(self, is_needed: bool) -> Iterator[None]:
+        """The kernel offers a new module every function that has no driver. It also tidies up after a killed writer."""
+        devices = self._paths.pci_devices
+        others = (name for name in sysfs.names(devices) if first_function(name) != self._card)
+        bare = [name for name in others if not self._driver_of(name) and _text(devices / name / "vendor") == "0x10de"]
+        try:
+            for address in bare if is_needed else ():
+                if not override_of(devices / address):
+                    self._set_override(address, _KEEP_OFF)
+            yield
+        finally:
+            for address in bare:
+                if override_of(devices / address) == _KEEP_OFF:
+                    self._set_override(address, "")
 
     def _remove(self, address: str) -> None:
         driver, device = self._driver_of(address), self._paths.pci_devices / address
@@ -108,44 +134,64 @@ class Actions:
         wanted, driver = step.driver and (self._directory_of(step.driver) or step.driver), self._driver_of(address)
         if driver == wanted:
             return
-        override = _text(device / "driver_override")
-        if driver not in (None, step.leaves) or not (step.overrules or override in (*_NO_OVERRIDE, wanted)):
+        override = override_of(device)
+        if driver not in (None, step.leaves) or not (step.overrules or override in ("", wanted)):
             raise StepFailed(f"{driver or override} has claimed {address}")
-        # First, so that no other driver can take it in between.
-        self._write(device / "driver_override", wanted or "")
+        try:
+            self._move(step, driver, wanted)
+        except (StepFailed, OSError):
+            self._set_override(address, override)  # or it would keep the old driver off at its next load
+            raise
+
+    def _move(self, step: steps.Bind, driver: str | None, wanted: str | None) -> None:
+        address = step.address
+        self._set_override(address, wanted or "")  # first, so that no other driver can take it in between
         if driver:
             with self._unbind_lock(address):
                 self._write(self._paths.pci_drivers / driver / "unbind", address)
                 _expect(lambda: self._driver_of(address) != driver, f"{address} did not leave {driver}")
-        if wanted is None:
+        if wanted:
+            try:
+                self._attach(address, wanted)
+            except (StepFailed, OSError):
+                if not step.or_else:
+                    raise
+                self._attach(address, step.or_else)
+        elif not step.bare:
             self._write(self._paths.sys / "bus/pci/drivers_probe", address)
             with contextlib.suppress(StepFailed):  # the node may have no driver for it
                 _expect(lambda: self._driver_of(address), "")
-            return
-        if self._driver_of(address) != wanted:
-            self._write(self._paths.pci_drivers / wanted / "bind", address)
-        _expect(lambda: self._driver_of(address) == wanted, f"{address} did not bind")
-        if not sysfs.is_vfio_driver(wanted):
-            self._clear_override(address)
 
-    def _clear_override(self, address: str) -> None:
-        """It would keep sriov-manage from lending the card to pci-pf-stub."""
-        if _text(override := self._paths.pci_devices / address / "driver_override") not in _NO_OVERRIDE:
-            self._write(override, "")
+    def _attach(self, address: str, driver: str) -> None:
+        self._set_override(address, driver)
+        self._load(driver)
+        if self._driver_of(address) != driver:
+            self._write(self._paths.pci_drivers / driver / "bind", address)
+        _expect(lambda: self._driver_of(address) == driver, f"{address} did not bind")
+        if not sysfs.is_vfio_driver(driver):
+            self._set_override(address, "")  # it would keep sriov-manage from lending the card to pci-pf-stub
+
+    def _set_override(self, address: str, driver: str) -> None:
+        if override_of(self._paths.pci_devices / address) != driver:
+            self._write(self._paths.pci_devices / address / "driver_override", driver)
 
     @contextlib.contextmanager
     def _unbind_lock(self, address: str) -> Iterator[None]:
         """The vGPU host driver grants it only for an idle GPU, and then lets nobody open that."""
         lock = self._paths.proc / "driver/nvidia/gpus" / address / "unbindLock"
-        if exists(lock):
-            self._write(lock, "1")
-            if _text(lock) != "1":
-                raise StepFailed(f"NVIDIA's driver says that {address} is in use")
+        if exists(lock) and not any(self._takes(lock, after=_LOCK_PAUSE * bool(turn)) for turn in range(_LOCK_TRIES)):
+            raise StepFailed(f"NVIDIA's driver says that {address} is in use")
         try:
             yield
         finally:
             if self._driver_of(address) == NVIDIA_DRIVER and exists(lock):
                 self._write(lock, "0")
+
+    def _takes(self, lock: Path, after: float) -> bool:
+        """A refusal is usually brief."""
+        time.sleep(after)
+        self._write(lock, "1")
+        return _text(lock) == "1"
 
     def _set_vfs(self, address: str, on: bool) -> None:
         def is_done() -> bool:
@@ -153,7 +199,7 @@ class Actions:
             return bool(vfs) == on and all(self._driver_of(one) == NVIDIA_DRIVER for one in (address, *vfs))
 
         if not is_done():
-            self._clear_override(address)
+            self._set_override(address, "")
             self._say(f"run sriov-manage {'-e' if on else '-d'} {address}")
             # Some releases exit 0 after failing, so only the result counts.
             status, said = programs.run(self._roots, programs.SRIOV_MANAGE, "-e" if on else "-d", address)

@@ -34,13 +34,15 @@ class Load(_Step, frozen=True):
 
 
 class Bind(_Step, frozen=True):
-    """With no `driver`, the function goes to whichever the kernel picks."""
+    """With no `driver`, the function goes to whichever the kernel picks, unless it is to stay `bare`."""
 
     address: str
     pci_id: str
     driver: str | None
     leaves: str | None = None  # the only driver that it may be taken from
     overrules: bool = False  # another driver's name in driver_override
+    bare: bool = False
+    or_else: str | None = None  # for a function that the driver refuses
     kind = "bind"
 
     @property
@@ -48,8 +50,17 @@ class Bind(_Step, frozen=True):
         return self.leaves is not None
 
     def words(self) -> tuple[str, str, str]:
-        to = f"to {self.driver or 'its own driver'}"
+        to = f"to {self.driver or ('no driver' if self.bare else 'its own driver')}"
         return ("move", self.address, f"from {self.leaves} {to}") if self.leaves else ("bind", self.address, to)
+
+
+class SetOverride(_Step, frozen=True):
+    address: str
+    driver: str
+    kind = "set-override"
+
+    def words(self) -> tuple[str, str, str]:
+        return "set driver_override of", self.address, f"to {self.driver or 'nothing'}"
 
 
 class Remove(_Step, frozen=True):
@@ -124,6 +135,11 @@ class SetMode(_Step, frozen=True):
     on: bool
     kind = "set-mode"
 
+    @property
+    def tears_down(self) -> bool:
+        """A change of MIG mode may reset the GPU, and can outlast a reboot."""
+        return self.mode == MIG
+
     def words(self) -> tuple[str, str, str]:
         return f"turn {self.mode} {'on' if self.on else 'off'} for", self.address, ""
 
@@ -142,7 +158,16 @@ class SetInstances(_Step, frozen=True):
 
 MIG, MIXED = "MIG", "mixed sizes"
 
-Step = Load | Bind | Remove | Rescan | SetVfs | CreateVgpu | DeleteVgpu | SetMode | SetInstances
+Step = Load | Bind | SetOverride | Remove | Rescan | SetVfs | CreateVgpu | DeleteVgpu | SetMode | SetInstances
+
+
+def lets_go_of_the_driver(steps: Iterable[Step]) -> bool:
+    """These need every user of the card gone, even those that only keep it open."""
+    return any(isinstance(step, SetVfs) or (isinstance(step, Bind | SetMode) and step.tears_down) for step in steps)
+
+
+def deleted_by(steps: Iterable[Step]) -> tuple[str, ...]:
+    return tuple(step.id for step in steps if isinstance(step, DeleteVgpu))
 
 
 def summary(steps: Iterable[_Step]) -> str:
@@ -163,6 +188,7 @@ class Order(Struct, frozen=True):
     library: str | None = None  # NVML's
     only_look: bool = False
     survey: bool = False
+    confined: bool = False  # the card's other vGPUs may be in use
 
 
 class Wrote(Struct, tag=True):
@@ -182,12 +208,14 @@ class InUse(Struct, tag=True):
 
 
 class Surveyed(Struct, tag=True):
-    """What a card on NVIDIA's driver says of itself. A mode is None if NVML cannot say."""
+    """What a card says of itself. A mode is None if NVML cannot say."""
 
     types: dict[str, TypeFacts] = {}
     mig: bool | None = None
     mixed: bool | None = None
     nvml_problem: str = ""
+    mig_pending: bool | None = None
+    overrides: dict[str, str] = {}  # by physical function
 
 
 Answer = Wrote | Done | Failed | InUse | Surveyed

@@ -1,4 +1,4 @@
-"""Asks a card on NVIDIA's driver which vGPU types it has, and how many of each fit. It only reads."""
+"""Asks a card which vGPU types it has, how many of each fit, and what a way back must restore. It only reads."""
 
 import re
 from collections import Counter
@@ -6,17 +6,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from deviceplugin.addresses import first_function
 from deviceplugin.api.saved import TypeFacts
 from deviceplugin.files import unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.host.vgpu_types import parse_creatable
 from deviceplugin.host.writer.steps import Surveyed
 
 
 def survey(paths: HostPaths, card: str, library: str | None) -> Surveyed:
     said = Surveyed(nvml_problem="NVML is off, or was not found")
-    if library:
+    if library and sysfs.link_name(f"{paths.pci_devices}/{card}/driver") == NVIDIA_DRIVER:
         from deviceplugin.host.nvml import setup
 
         said = setup.survey(library, card)
@@ -26,7 +28,14 @@ def survey(paths: HostPaths, card: str, library: str | None) -> Surveyed:
     for name, facts in (mdev_types or _vf_types(vfs, said.types)).items():
         known = said.types.get(name, facts)
         said.types[name] = replace(known, id=facts.id, most=known.most or facts.most)
-    return said
+    own = (name for name in sysfs.names(paths.pci_devices) if first_function(name) == card)
+    physical = (name for name in own if not sysfs.link_name(f"{paths.pci_devices}/{name}/physfn"))
+    return replace(said, overrides={name: override_of(paths.pci_devices / name) for name in physical})
+
+
+def override_of(function: Path) -> str:
+    """Empty if it has none."""
+    return _text(function / "driver_override").replace("(null)", "")
 
 
 def _text(path: Path) -> str:

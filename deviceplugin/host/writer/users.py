@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from deviceplugin import addresses
@@ -17,17 +17,29 @@ _NVIDIA_MAJOR = 195
 # As in /proc/PID/comm. These have the card's own node open for as long as they run, and use it for no one.
 _OF_THE_DRIVER = (processes.VGPU_MANAGER, "nvidia-vgpud")
 _PERSISTENCED = "nvidia-persiste"
+_NEEDS_PROCESSES = "a view of the node's processes, which needs hostPID"
 _OUR_HELPERS = b"\0deviceplugin.host."
 
 _Node = tuple[int, int]  # 0 and a device number; or, for a plain file, its file system and inode
 
 
-def who_uses(paths: HostPaths, card: str, unbinding: bool) -> str | None:
-    """Says who, or why that cannot be told."""
+def who_uses(paths: HostPaths, card: str, unbinding: bool, only: Sequence[str] | None = None) -> str | None:
+    """Says who uses the card, or `only` these vGPUs of it, or why that cannot be told."""
     try:
-        return _who_uses(paths, card, unbinding)
+        return _who_uses(paths, card, unbinding) if only is None else _who_uses_vgpus(paths, only)
     except OSError as error:
         return f"{error.filename} to be readable ({cause(error)})"
+
+
+def _who_uses_vgpus(paths: HostPaths, vgpus: Sequence[str]) -> str | None:
+    nodes: set[_Node] = set()
+    for vgpu in vgpus:
+        directory = (paths.pci_devices if addresses.is_address(vgpu) else paths.mdev_devices) / vgpu
+        group = sysfs.link_name(f"{directory}/iommu_group")
+        nodes.update(_below(directory), _node_at(paths.vfio / group) if group else ())
+    if vgpus and not processes.sees_the_node(paths.proc):
+        return _NEEDS_PROCESSES
+    return some(_openers(paths, nodes, set(), ())) or None if nodes else None
 
 
 def _who_uses(paths: HostPaths, card: str, unbinding: bool) -> str | None:
@@ -48,7 +60,7 @@ def _who_uses(paths: HostPaths, card: str, unbinding: bool) -> str | None:
     if not processes.sees_the_node(paths.proc):
         drivers = {sysfs.link_name(f"{paths.pci_devices}/{name}/driver") for name in functions} - {None}
         if not all(map(sysfs.is_vfio_driver, drivers)):
-            return "a view of the node's processes, which needs hostPID"
+            return _NEEDS_PROCESSES
         return next((f"whatever has {name} enabled" for name, found in uses.items() if found.count), None)
     of_vms = {node for group in groups for node in _node_at(paths.vfio / group)}
     of_vms.update(node for one in (*directories, *(paths.pci_devices / name for name in uses)) for node in _below(one))

@@ -71,6 +71,16 @@ groups:
             {{- range query (printf "group by (holder_namespace, holder_vm) (deviceplugin_device_holder{node='%s',gpu='%s',holder_vm!=''})" $labels.node $labels.gpu) }}
             VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
           runbook: docs/runbooks.md#a-card-is-not-as-declared
+      - alert: GPURolloutStalled
+        expr: max by (node, gpu) (time() - deviceplugin_card_waiting_since_seconds) > 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "Card {{ $labels.gpu }} on {{ $labels.node }} has waited a day for its change"
+          description: >-
+            Card {{ $labels.gpu }} on {{ $labels.node }} differs from its rule, and has waited for over a day.
+            {{- range query (printf "group by (holder_namespace, holder_vm) (deviceplugin_device_holder{node='%s',gpu='%s',holder_vm!=''})" $labels.node $labels.gpu) }}
+            VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
+          runbook: docs/runbooks.md#a-rollout-has-stalled
       - alert: GPUFlapping
         expr: >-
           max by (node, gpu) (max_over_time(deviceplugin_device_finding{reason="held-down"}[30m]))

@@ -1,6 +1,11 @@
 {{- range $name, $values := include "groups" . | fromJson }}
 {{- /* Text is passed on as it is, so that the plugin can tell a failed export from "{}". */}}
 {{- $config := kindIs "string" $values.config | ternary $values.config ($values.config | default dict) }}
+{{- $parsed := kindIs "string" $config | ternary (fromYaml (toString $config)) $config }}
+{{- $provisions := regexMatch "(?i)^ *(on|true|yes) *$" (toString (get ($parsed | default dict) "provision")) }}
+{{- if and $provisions (not (include "on" $values.privileged)) }}
+{{- fail (printf "%s has provision: on, which needs privileged: true" $name) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: ConfigMap

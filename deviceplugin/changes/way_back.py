@@ -1,0 +1,54 @@
+"""From a card as it is to the steps that restore it. It is back as it was only when this plans none."""
+
+from msgspec.structs import replace
+
+from deviceplugin.api.saved import AsItWas, Binding, Work
+from deviceplugin.changes.facts import VGPU, Facts, NotYet
+from deviceplugin.changes.plans import Plan, clear_out, plan
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
+from deviceplugin.host.writer.steps import MIG, Bind, Load, SetMode, SetOverride, SetVfs, Step
+
+
+def remember(work: Work, card: Facts) -> None:
+    """Before each write on the way forward. A card tells its MIG mode only once it is on NVIDIA's driver."""
+    if work.is_committed:
+        work.was = replace(work.was, mig=work.was.mig or card.mig)
+        return
+    overrides = card.surveyed.overrides
+    bindings = {own.address: Binding(own.driver, overrides.get(own.address)) for own in card.physical}
+    work.before, work.was = card.as_target(), AsItWas(bindings, bool(card.vfs), card.mig)
+
+
+def way_back(work: Work, card: Facts) -> Plan:
+    """Raises Refusal."""
+    before, was, address = work.before, work.was, card.gpu.address
+    has_vgpus = before is not None and before.use == VGPU
+    driver = NVIDIA_DRIVER if has_vgpus else before.driver if before else None
+    if card.on_nvidia and not has_vgpus:
+        if emptying := clear_out(card, was.mig[0] if was.mig and card.mig != was.mig else None, was.has_vfs):
+            return Plan(tuple(emptying))
+    elif card.vfs and not card.on_nvidia and card.gpu.driver != driver:
+        driver = NVIDIA_DRIVER  # only from there can its VFs be disabled
+    drivers = {key: binding.driver for key, binding in was.bindings.items()} | {address: driver}
+    if moves := [step for own in reversed(card.physical) for step in _move(own, drivers.get(own.address, own.driver))]:
+        return Plan(tuple(dict.fromkeys(moves)))
+    if before and has_vgpus and (planned := plan(before, card)).steps:
+        return planned
+    if card.on_nvidia and was.has_vfs and not card.vfs:
+        return Plan((SetVfs(address, on=True),))
+    if card.mig and was.mig and card.mig[1] not in was.mig:
+        return Plan((SetMode(address, MIG, was.mig[0]),))
+    return Plan(tuple(_overrides(was, card)))
+
+
+def _move(function: Function, driver: str | None) -> list[Step]:
+    bind = Bind(function.address, function.pci_id, driver, function.driver, overrules=True, bare=True)
+    return [] if function.driver == driver else [*([Load(driver)] if driver else ()), bind]
+
+
+def _overrides(was: AsItWas, card: Facts) -> list[Step]:
+    now = card.surveyed.overrides
+    wanted = {key: binding.override for key, binding in was.bindings.items() if binding.override is not None}
+    if not wanted.keys() <= now.keys() or (card.on_nvidia and was.mig and not card.mig):
+        raise NotYet(f"it cannot be read back: {card.surveyed.nvml_problem}")
+    return [SetOverride(key, override) for key, override in wanted.items() if now[key] != override]

@@ -1,0 +1,61 @@
+"""A configuration to try: the plugin's own file, or the Helm values that have it."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from deviceplugin.config import load
+from deviceplugin.config.schema import Config, ConfigError
+from deviceplugin.config.yaml_text import Node
+
+
+class Variant(NamedTuple):
+    """The configuration of one of the chart's node groups, or of every node."""
+
+    text: str
+    config: Config
+    node_selector: Mapping[str, object] = {}
+    has_affinity: bool = False
+
+
+def variants_in(text: str) -> dict[str, Variant]:
+    """By node group. Without groups, the one key is empty. Raises ConfigError."""
+    document = load.only_document(text)
+    values = _entries(document)
+    if not values.keys() & {"config", "nodeGroups"}:
+        return {"": Variant(text, load.checked(document))}
+    groups = {name: _entries(group) for name, group in _entries(values.get("nodeGroups")).items()} or {"": {}}
+    return {name: _of_group(values, group) for name, group in groups.items()}
+
+
+def _entries(node: Node | None) -> dict[str, Node]:
+    return node.value if node and isinstance(node.value, dict) else {}
+
+
+def _of_group(values: Mapping[str, Node], group: Mapping[str, Node]) -> Variant:
+    """As the chart does, it merges the node selectors and replaces the rest."""
+    selector = _entries(values.get("nodeSelector")) | _entries(group.get("nodeSelector"))
+    where = {key: node.value for key, node in selector.items()}, bool(_entries({**values, **group}.get("affinity")))
+    node = {**values, **group}.get("config")
+    if node is None or node.value is None:
+        return Variant("{}", Config(), *where)
+    if not isinstance(node.value, str):
+        return Variant(json.dumps(node.plain()), load.checked(node), *where)
+    try:
+        return Variant(node.value, load.parse(node.value), *where)
+    except ConfigError as error:
+        raise ConfigError(f"in the text of `config` at line {node.line}: {error}") from error
+
+
+def variant_for(variants: Mapping[str, Variant], labels: Mapping[str, str] | None, daemon_set: str) -> Variant | None:
+    """The labels say which group a node will be in. Where they cannot, it stays in that of its present pod."""
+    if "" in variants:
+        return variants[""]
+    fitting = {
+        key: own for key, own in variants.items() if labels is None or own.node_selector.items() <= labels.items()
+    }
+    if labels is None or len(fitting) > 1 or any(own.has_affinity for own in fitting.values()):
+        fitting = {
+            key: fitting[key] for key in sorted(fitting, key=len, reverse=True) if daemon_set.endswith(f"-{key}")
+        }
+    return next(iter(fitting.values()), None)

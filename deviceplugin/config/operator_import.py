@@ -1,0 +1,56 @@
+"""Turns the file of the GPU Operator's vgpu-device-manager into rules for `cards`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from deviceplugin.config import load
+from deviceplugin.config.convert import convert, entries_of, error_at
+from deviceplugin.config.schema import ConfigError
+from deviceplugin.config.values import Count, PciId, plain
+from deviceplugin.config.yaml_text import Node
+from deviceplugin.text import nearest
+
+LABEL = "nvidia.com/vgpu.config"  # by which a node chooses one of the named configurations
+_ENTRY_KEYS = ("device-filter", "devices", "vgpu-devices")
+
+
+def rules_from(text: str, names: Sequence[str], by_label: bool) -> list[dict[str, Any]]:
+    """Of the named configurations, or of all. Raises ConfigError for what no rule can say."""
+    configs = _configs(text)
+    if unknown := next((name for name in names if name not in configs), None):
+        raise ConfigError(f"it has no configuration {unknown!r}; did you mean {nearest(unknown, configs)!r}?")
+    rules = []
+    for name in dict.fromkeys(names or configs):
+        entries = configs[name].value
+        if not isinstance(entries, list):
+            raise error_at(configs[name], name, "expected a list")
+        # There the last entry that matches a card is the one that stays, and here the first.
+        for entry in reversed(entries):
+            rules.append(_rule_of(entry, name, by_label))
+    return rules
+
+
+def _configs(text: str) -> dict[str, Node]:
+    top = entries_of(load.only_document(text) or Node({}, 1), "")
+    if "vgpu-configs" in top:
+        return entries_of(top["vgpu-configs"], "vgpu-configs")
+    files = entries_of(top["data"], "data").values() if "data" in top else ()  # the ConfigMap that has the file
+    for file in files:
+        if isinstance(file.value, str) and "vgpu-configs" in file.value:
+            return _configs(file.value)
+    raise ConfigError("it has no `vgpu-configs`, so it is not vgpu-device-manager's file or its ConfigMap")
+
+
+def _rule_of(entry: Node, name: str, by_label: bool) -> dict[str, Any]:
+    keys = entries_of(entry, name)
+    for key in keys.keys() - set(_ENTRY_KEYS):
+        raise error_at(keys[key], f"{name}.{key}", f"unknown key; did you mean {nearest(key, _ENTRY_KEYS)!r}?")
+    if (devices := keys.get("devices", entry)).value != "all":
+        why = "only `all` can be imported, because an index is no address; write a rule by `address` for these cards"
+        raise error_at(devices, f"{name}.devices", why)
+    given = keys.get("device-filter")
+    ids = convert(given, tuple[PciId, ...], f"{name}.device-filter") if given and given.value else ()
+    counts = convert(keys.get("vgpu-devices", Node({}, entry.line)), dict[str, Count], f"{name}.vgpu-devices")
+    match: dict[str, object] = {"pciId": list(map(str, ids))} if ids else {"class": "gpu"}
+    use = {"vgpus": {typed: plain(count) for typed, count in counts.items()}} if counts else {"use": "host"}
+    return {"match": match | ({"nodeLabels": {LABEL: name}} if by_label else {}), **use}

@@ -1,0 +1,57 @@
+"""The vGPUs that the rules under `cards` ask for, whether or not they exist yet."""
+
+import re
+
+from msgspec.structs import replace
+
+from deviceplugin.api.status import OVER_DRA, Kind, VgpuType
+from deviceplugin.cards.card import Card, Cards
+from deviceplugin.cards.devices import as_passthrough
+from deviceplugin.cards.vgpu_types import type_named
+from deviceplugin.config.names import vgpu_name
+from deviceplugin.config.values import short_type
+from deviceplugin.host.device import Device
+
+# NVIDIA's guides call these models' types GRID, and those of every other model NVIDIA.
+_GRID_MODELS = re.compile(r"(M[0-9]+|P[0-9]+|V100|T4|RTX[68]000|A100|A800)[A-Z]*-")
+
+
+def as_declared(card: Card, typed: str) -> Device:
+    """One such vGPU. Until a driver has told, it is an mdev, which is the kind that KubeVirt may delete."""
+    assert card.found.card
+    types = card.found.all_types()
+    name = type_named(typed, types)
+    type_id = types[name].id if name else ""
+    name = name or ("" if types else _likely_name(typed))
+    is_on_vfs = any(function.vgpu_type is not None for function in card.seen.functions.values())
+    kind = Kind.SRIOV if is_on_vfs or (type_id.isdecimal() and not card.seen.mdev_types) else Kind.MDEV
+    whole = as_passthrough(card.found.card, {})
+    return replace(
+        whole, kind=kind, default_name=vgpu_name(name) if name else None, vgpu_type=name, vgpu_type_id=type_id
+    )
+
+
+def _likely_name(typed: str) -> str:
+    """Empty for an ID, which says nothing of the name."""
+    short = short_type(typed).upper()
+    if not re.search(r"-[0-9]+[A-Z]", short) or (short.startswith("DC-") and short == typed.strip().upper()):
+        return ""
+    *front, _ = typed.replace("_", " ").split()
+    words = [word.upper() if word.islower() else word for word in front]
+    return " ".join((*(words or ["GRID" if _GRID_MODELS.match(short) else "NVIDIA"]), short))
+
+
+def declared_types(cards: Cards) -> list[VgpuType]:
+    """A type that a card is known not to have is left out, and one that cannot be named yet has no resource."""
+    found: dict[VgpuType, None] = {}
+    for card in cards.by_address.values() if cards.config.cards else ():
+        rule = card.found.card and not card.excluded and cards.pools.rule_of(as_passthrough(card.found.card, {}))
+        for typed in rule.vgpus if rule else ():
+            vgpu = as_declared(card, typed)
+            if vgpu.vgpu_type or not card.found.all_types():
+                resource = cards.pools.resource_of(vgpu) if vgpu.vgpu_type else None
+                resource = resource and OVER_DRA * card.over_dra + resource
+                found[VgpuType(vgpu.kind, vgpu.pci_id, vgpu.vgpu_type_id or "", vgpu.vgpu_type or typed, resource)] = (
+                    None
+                )
+    return list(found)

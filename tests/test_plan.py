@@ -1,0 +1,142 @@
+"""`plan`, `rollout`, `config import` and `kubevirt-config`, as they speak of the rules under `cards`."""
+
+import json
+
+import pytest
+import yaml
+
+from deviceplugin.sim import presets
+from tests.provisioning_rig import (
+    HOST,
+    L40S,
+    config,
+    plan,
+    t4s,
+)
+from tests.rig import GPU_A, HOST_A, L40S_4Q, T4, T4_1Q, T4_2Q, eventually
+
+VALUES = """
+privileged: true
+config:
+  cards: [{match: {pciId: "0x1EB810DE"}, vgpus: {T4-1Q: max}}]
+nodeGroups:
+  small: {nodeSelector: {size: small}}
+  big:
+    nodeSelector: {size: big}
+    config: |
+      cards: [{match: {pciId: 1eb8}, use: passthrough}]
+"""
+OPERATORS = """
+version: v1
+vgpu-configs:
+  default:
+    - devices: all
+      vgpu-devices: {"A10-4Q": 6}
+    - device-filter: ["0x1EB810DE", "0x26B910DE"]
+      devices: "all"
+      vgpu-devices:
+        "T4-2Q": 8
+  T4-1Q:
+    - devices: all
+      vgpu-devices: {T4-1Q: 16}
+"""
+CR = {"apiVersion": "kubevirt.io/v1", "kind": "KubeVirt", "metadata": {"name": "k", "namespace": "k"}, "spec": {}}
+
+
+def full_t4(node):
+    presets.t4_host(node, HOST_A, 8, "GRID T4-2Q")
+
+
+def file_with(fleet, text):
+    (path := fleet.directory / "candidate.yaml").write_text(text)
+    return path
+
+
+def test_it_sums_up_helm_values_by_node_group(fleet):
+    for name, size in (("a", "small"), ("b", "small"), ("c", "big")):
+        fleet.add(name, full_t4, labels={"size": size})
+    fleet.rigs["b"].kubelet.admit("virt-launcher-desk-x7k2p", {T4_2Q: 1})
+    result = fleet.run("plan", file_with(fleet, VALUES))
+    lines = {" ".join(line.split()) for line in result.stdout.splitlines()}
+    expected = {"2 8 × T4-2Q → 16 × T4-1Q", "1 8 × T4-2Q → passthrough", f"{T4_1Q} 0 32", f"{T4_2Q} 24 0", f"{T4} 0 1"}
+    assert result.returncode == 0 and expected | {"It would wait for VM default/desk."} <= lines
+    assert "use kubectl gpus plan" in fleet.rigs["a"].cli("plan", "-", stdin=VALUES).stderr
+    assert "line 4: cards[0].vgpus.T4-1Q" in fleet.run("plan", file_with(fleet, VALUES.replace("max", "lots"))).stderr
+
+
+def test_it_names_dead_and_shadowed_rules_and_what_kubevirt_would_delete(fleet):
+    fleet.add("a", presets.bare)
+    fleet.cluster.crs["/apis/kubevirt.io/v1/kubevirts"] = [CR]
+    path = file_with(fleet, config({"18:00": "vgpus: {t4-2q: max}", "18:*": HOST, "99:00": HOST}))
+    shown = fleet.json("plan", path)
+    assert [(found["check"], found["outcome"]) for found in shown["findings"]] == [
+        ("shadowed", "ok"),
+        ("matches-nothing", "problem"),
+        ("mdev-deleted", "problem"),
+    ]
+    assert shown["capacity"] == {T4_2Q: {"before": 0, "after": 0, "unsure": 1}}
+    assert fleet.run("plan", path).returncode == 1
+    assert fleet.json("plan", "--node", "a", path)["findings"][1]["outcome"] == "ok"
+
+
+def test_kubevirt_config_knows_the_declared_types_of_a_bare_node(rig):
+    presets.bare(rig.node)
+    rig.configure(config({GPU_A: "vgpus: {T4-2Q: 8}", L40S: "vgpus: {l40s-4q: max}"}, "off"))
+    checked = rig.cli("kubevirt-config", "--check", "-", stdin=json.dumps(CR))
+    assert checked.returncode == 1 and "KubeVirt would delete the mdevs of type GRID T4-2Q" in checked.stdout
+    patch = json.loads(rig.cli("kubevirt-config", "-o", "json").stdout)
+    entries = patch["spec"]["configuration"]["permittedHostDevices"]["mediatedDevices"]
+    assert [(one["mdevNameSelector"], one["resourceName"]) for one in entries] == [
+        ("GRID T4-2Q", T4_2Q),
+        ("NVIDIA L40S-4Q", L40S_4Q),
+    ]
+    assert rig.cli("kubevirt-config", "--check", "-", stdin=json.dumps(CR | patch)).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "selector", ["{vgpuType: T4-2Q}", "{vgpuType: 't4-*', pciId: 0x1EB810DE}", "{vgpuType: '*2Q', pciId: 10de1eb8}"]
+)
+def test_types_and_ids_as_people_write_them(mixed, selector):
+    mixed.start(config=f"pools: [{{name: desks, match: {selector}}}]")
+    mixed.expect("nvidia.com/desks", 4, 4)
+
+
+def test_rollout_shows_progress_and_who_blocks_it(fleet):
+    for name in "ab":
+        fleet.add(name, full_t4).kubelet.admit(f"virt-launcher-{name}-x7k2p", {T4_2Q: 1})
+    fleet.rigs["a"].configure(config({HOST_A: t4s(16, "1Q")}))
+    fleet.rigs["b"].configure(config({HOST_A: t4s(17, "1Q")}))
+    eventually(
+        lambda: [(row["state"], row["holders"]) for row in fleet.json("rollout")["cards"]],
+        [("draining", ["default/a"]), ("failed", ["default/b"])],
+    )
+    text = " ".join(fleet.run("rollout").stdout.split())
+    assert "16 × T4-1Q 0 0 1 0 0 0" in text and f"was stopped by {HOST_A}: it has room for 16" in text
+    assert "cordoned node" in fleet.run("cordon", "--node", "a", "node", "--reason", "upgrade").stdout
+
+
+@pytest.mark.parametrize("text", [OPERATORS, json.dumps({"kind": "ConfigMap", "data": {"config.yaml": OPERATORS}})])
+def test_the_operators_file_is_imported_with_the_last_entry_winning(rig, text):
+    on = {"nodeLabels": {"nvidia.com/vgpu.config": "default"}}
+    assert yaml.safe_load(rig.cli("config", "import", "-", stdin=text).stdout)["cards"] == [
+        {"match": {"pciId": ["1eb8", "26b9"], **on}, "vgpus": {"T4-2Q": 8}},
+        {"match": {"class": "gpu", **on}, "vgpus": {"A10-4Q": 6}},
+        {"match": {"class": "gpu", "nodeLabels": {"nvidia.com/vgpu.config": "T4-1Q"}}, "vgpus": {"T4-1Q": 16}},
+    ]
+    full_t4(rig.node)
+    imported = rig.cli("config", "import", "-", "--name=default", "--every-node", stdin=text).stdout
+    assert plan(rig, imported)[1][HOST_A]["stage"] == "as-declared"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('devices: "all"', "devices: [0, 1]", "line 8: default.devices: only `all`"),
+        ("0x26B910DE", "0x26B91002", "line 7: default.device-filter[1]"),
+        ("device-filter", "device_filter", "did you mean 'device-filter'"),
+        ("vgpu-configs", "mig-configs", "no `vgpu-configs`"),
+    ],
+)
+def test_what_cannot_be_imported_is_named(rig, old, new, said):
+    result = rig.cli("config", "import", "-", stdin=OPERATORS.replace(old, new))
+    assert (result.returncode, result.stdout) == (2, "") and said in result.stderr
