@@ -37,6 +37,8 @@ def listed(rig):
 def becomes(rig, rules, expected):
     rig.configure(config(rules)) if rig.daemons else rig.start(config=config(rules))
     eventually(lambda: listed(rig), {name: (count, count) for name, count in expected.items()})
+    for name, count in expected.items():
+        rig.expect(f"nvidia.com/{name}", count, count)
     for address in rules:
         reaches(rig, address, "as-declared")
 

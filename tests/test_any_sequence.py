@@ -51,6 +51,10 @@ STORIES = {
         *(("change_sides", MDEV_HOST), ("declare", MDEV_HOST, 2), FINISH, ("pause",), ("allocate_a_claim", MDEV_HOST)),
         *(("declare", MDEV_HOST, 0), ("pause", 8), FINISH, ("has_a_vm", MDEV_HOST)),
     ],
+    "a card has fewer vGPUs while VMs hold some": [
+        *(("declare", MDEV_HOST, 3), FINISH, ("start_vm", MDEV_HOST, 2), ("start_vm", MDEV_HOST, 1)),
+        *(("declare", MDEV_HOST, 2), FINISH, ("declare", MDEV_HOST, 3)),
+    ],
     "an unbind is stuck in the kernel": [("let_an_unbind_stick_in_the_kernel",), ("pause",), ("start_vm", MDEV_HOST)],
 }
 

@@ -12,6 +12,7 @@ import pytest
 from deviceplugin.handout.handout import Refused
 from deviceplugin.host.writer import steps
 from deviceplugin.host.writer.actions import Actions
+from deviceplugin.host.writer.steps import Order
 from deviceplugin.host.writer.survey import survey
 from deviceplugin.host.writer.users import who_uses
 from deviceplugin.plugin.allocator import Allocator
@@ -223,7 +224,7 @@ def test_no_single_error_lets_the_writer_take_a_card_in_use(scratch, monkeypatch
 def test_vfs_that_cannot_be_listed_are_not_absent_to_the_writer(scratch, monkeypatch, number):
     node = FakeNode.create(scratch)
     presets.l40s_host(node, GPU_A, [0, 0])
-    actions = Actions(node.paths, scratch / "no driver", None, lambda _: None)
+    actions = Actions(node.paths, Order("", "", str(scratch / "no driver"), GPU_A), lambda _: None)
     assert survey(node.paths, GPU_A, None).types
 
     def wrap(real):

@@ -182,7 +182,7 @@ def test_commands_aimed_at_a_node(fleet):
 def test_a_rule_that_matches_nothing_in_the_fleet_is_reported_with_the_nearest_name(fleet):
     config = """
         aliases: {TU104GL_Tesla_T4: t4, GH100_H100_SXM5_80GB: h100}
-        pools: [{name: small, match: {vgpuType: T4-2Q}}, {name: big, match: {vgpuType: NVIDIA L40S-4Q}}]
+        pools: [{name: small, match: {vgpuType: T42Q}}, {name: big, match: {vgpuType: NVIDIA L40S-4Q}}]
         exclude: [{class: nvswitch}, {node: wroker-1, pciId: 1eb8}]
     """
     fleet.add("worker-1", config=config)

@@ -328,6 +328,7 @@ def test_mixed_sizes_go_through_nvml_after_the_vfs_are_enabled(live, nvml):
     becomes(live, {L40S: PASSTHROUGH}, {"AD102GL_L40S": 1})
 
 
+@pytest.mark.slow
 def test_mig_backed_types_follow_the_order_and_keep_what_stays(live, nvml):
     a100, types = "0000:10:00.0", {473: "GRID A100-4C", 474: "GRID A100-1-5C", 475: "GRID A100-2-10C"}
     with live.still:

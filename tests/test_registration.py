@@ -234,7 +234,7 @@ def test_with_no_flags_it_works_on_the_standard_paths(mixed):
 def test_a_plain_daemon_imports_no_optional_client(mixed):
     mixed.environment["PYTHONPROFILEIMPORTTIME"] = "1"
     daemon = mixed.spawn("--http-address=", "--log-format=text")
-    mixed.expect(T4, 2, 2)
+    eventually(lambda: mixed.source("uevents").state != "idle" and mixed.source("file-events").state != "idle")
     daemon.stop()
     log = daemon.log_path.read_text()
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}

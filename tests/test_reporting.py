@@ -6,8 +6,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deviceplugin.sim import faults, presets
+from deviceplugin.sim.presets import vgpu_id
 from tests.fake_api import FakeApi
-from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_1Q, eventually, free_port
+from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4, T4_1Q, T4_2Q, eventually, free_port
 
 IN_CLUSTER = ("--kube-api", "--node-name=worker")
 
@@ -105,13 +106,15 @@ def test_metrics_follow_a_device_and_go_with_it(mixed):
 
 
 def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
-    daemon = mixed.start(config="cards: {match: {address: '18:00'}, use: passthrough}")
+    daemon = mixed.start(config="{provision: on, cards: {match: {address: '18:00'}, use: passthrough}}")
+    mixed.kubelet.admit("vm", {T4_2Q: [vgpu_id(HOST_B, 0)]})
+    mixed.configure("{provision: on, cards: {match: {address: ['18:00', 'af:00']}, use: passthrough}}")
     mixed.node.plug(presets.card("0000:20:00.0", driver=None))
     mixed.kubelet.admit('virt-launcher-"\n\\-12345', {T4: 1})
     faults.raise_xid(mixed.node, HOST_A, 119)
     mixed.ask("cordon", HOST_A, "test")
     mixed.node.remove(GPU_B)
-    words = ("xid-fatal", "no-driver", "12345", "card-missing")
+    words = ("xid-fatal", "no-driver", "12345", "card-missing", "since_seconds{")
     eventually(lambda: all(word in daemon.get("/metrics")[1] for word in words))
     families = text_string_to_metric_families(daemon.get("/metrics")[1])
     real = {sample.name: set(sample.labels) for family in families for sample in family.samples}

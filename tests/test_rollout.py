@@ -23,6 +23,8 @@ from tests.provisioning_rig import (
 )
 from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_1Q, T4_2Q, Rig, eventually
 
+pytestmark = pytest.mark.slow
+
 CARDS = [f"0000:{bus}:00.0" for bus in (20, 21, 22, 23)]
 TO_1Q = {"2?:*": t4s(2, "1Q")}
 
@@ -97,7 +99,6 @@ def test_a_vgpu_on_dra_is_deleted_only_once_no_claim_can_come_for_it(live, dra):
     eventually(lambda: set(live.node.mdevs(HOST_A)), claims.keys() - {leaving})
 
 
-@pytest.mark.slow
 def test_cards_that_wait_for_a_process_starve_no_other(live):
     busy = [f"0000:{bus:02x}:00.0" for bus in range(0x40, 0x58)]
     live.node.plug(*(card(address, driver=NVIDIA) for address in (*busy, "0000:f0:00.0")))

@@ -26,6 +26,8 @@ from tests.provisioning_rig import (
 )
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually
 
+pytestmark = pytest.mark.slow
+
 A5000, A100 = "0000:31:00.0", "0000:10:00.0"
 MIG_TYPES = {473: "GRID A100-4C", 475: "GRID A100-2-10C"}
 

@@ -237,7 +237,8 @@ class Provisioning:
             waits = (self._cards.who_holds(card) if holders else user) or budget.why_no_place
             return self._withdrawn(card, planned, Stage.WAITING, waits)
         work.active = False
-        return Progress(Stage.WAITING, (planned.confined and user) or budget.why_no_place)
+        waits = budget.why_no_place if holders or is_looked_at else ITS_TURN
+        return Progress(Stage.WAITING, (planned.confined and user) or waits)
 
     def _carry_on(self, card: str, work: Work, waits: str | None) -> Progress | None:
         """For a card that is committed. None once it no longer is."""

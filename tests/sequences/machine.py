@@ -66,6 +66,7 @@ class Machine(RuleBasedStateMachine):
             with self.still:
                 if "write" not in self.outages:
                     act_on_writes(self.node, self.record.wrote)
+                    self.record.after_writes()
 
     def teardown(self):
         with self.stack:
@@ -117,7 +118,7 @@ class Machine(RuleBasedStateMachine):
                 return (self.node.driver(address), count) == wanted
         # NVIDIA's driver names a GPU by an index, which could be any.
         is_held = self.record.on(address) or any(not (vm.resource or vm.claim) for vm in self.vms.values())
-        waits = said.stage == "waiting" and any(who in said.detail for who in ("VM", "pod", "process"))
+        waits = said.stage == "waiting" and any(who in said.detail for who in ("VM", "pod", "process", "a place"))
         return (is_held and waits) or (declared == RULES[address][-1] and said.stage == "refused")
 
     def _listed(self):

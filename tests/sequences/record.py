@@ -20,7 +20,7 @@ class Record:
     """`units` has, for each card that shares an IOMMU group, all that is in the group."""
 
     def __init__(self, node, units, may_change):
-        self.vms, self.harm = {}, []
+        self.vms, self.harm, self._resized = {}, [], set()
         self._node, self._units, self._may_change = node, units, may_change
 
     def unit(self, card):
@@ -50,5 +50,13 @@ class Record:
         vm.has_started, self.vms[vm.name] = True, vm
 
     def wrote(self, card, kind):
-        if (held := self.on(card)) or not self._may_change(card):
+        """A vGPU may come or go beside held ones, which `after_writes` then looks at."""
+        is_of_one_vgpu = kind in ("create", "delete")
+        self._resized |= {card} if is_of_one_vgpu else set()
+        if ((held := self.on(card)) and not is_of_one_vgpu) or not self._may_change(card):
             self.harm.append((card, kind, held))
+
+    def after_writes(self):
+        while self._resized:
+            card = self._resized.pop()
+            self.harm += [(card, "delete", vm) for vm in self.on(card) if self.group_of(vm.device) is None]
