@@ -108,8 +108,8 @@ def test_a_task_that_cannot_be_kept_running_shows_in_status_and_fails_liveness(m
     breakage = mixed.directory / "broken"
     write(
         mixed.directory / "patch/sitecustomize.py",
-        "import os; from deviceplugin.state import store; encode = store.encode\n"
-        f"store.encode = lambda state: 1 / 0 if os.path.exists('{breakage}') else encode(state)",
+        "import os; from deviceplugin.state.store import Store; unsaved = Store._unsaved\n"
+        f"Store._unsaved = lambda store: 1 / 0 if os.path.exists('{breakage}') else unsaved(store)",
     )
     mixed.environment["PYTHONPATH"] = str(mixed.directory / "patch")
     daemon = mixed.start()

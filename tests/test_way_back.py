@@ -106,6 +106,7 @@ def test_one_cordoned_vgpu_costs_only_itself_after_a_reboot(live):
 def test_loading_nvidias_module_takes_no_other_card(live, driver):
     shutil.rmtree(live.node.paths.pci_drivers / NVIDIA)
     driver and live.node.bind(GPU_B, driver)
+    write(live.node.directory(L40S) / "driver_override", "kubevirt-gpu-plugin")  # as a killed writer leaves it
     becomes(live, {GPU_B: t4s(1)}, {"GRID_T4-2Q": 1})
     assert bindings(live, GPU_A, L40S) == [(None, "")] * 2 and set(dict(live.writes)) == {GPU_B}
 

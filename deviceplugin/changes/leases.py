@@ -125,12 +125,12 @@ class ClusterBudget(Budget):
     async def run(self) -> None:
         failures = 0
         while True:
+            started = time.monotonic()
             try:
                 await self._serve(await self._kube.client())
-                failures = 0
             except Exception as error:
+                failures = failures + 1 if time.monotonic() < started + self._lasts else 0
                 if not (isinstance(error, KubeError) and error.code == HTTPStatus.GONE):
-                    failures = failures + 1 if self._problem else 0
                     self._problem = f"cannot use the Leases: {cause(error)[:300]}"
                     self._feedback.tell()
                 most = min(_MAX_RETRY, self._lasts * (_LONGEST_PAUSE if self._held else 1 / 2))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from deviceplugin.addresses import first_function
 from deviceplugin.api.results import CardRow, HolderRow, NodeRow, ResourceRow
 from deviceplugin.api.status import OVER_DRA, DeviceState, DeviceStatus, HolderStatus, Status
+from deviceplugin.config.values import short_type
 from deviceplugin.fleet.poll import Answer
 
 
@@ -23,7 +24,7 @@ class Filter(NamedTuple):
         return bool(self.namespace or self.vm)
 
     def takes_resource(self, name: str) -> bool:
-        spellings = name, name.removeprefix(OVER_DRA), name.partition("/")[2]
+        spellings = name, name.removeprefix(OVER_DRA), name.partition("/")[2], short_type(name)
         return any(fnmatchcase(one.lower(), self.resource.lower() or "*") for one in spellings)
 
     def takes_holder(self, holder: HolderStatus | None) -> bool:

@@ -11,6 +11,7 @@ from typing import Self
 import msgspec
 
 from deviceplugin.addresses import first_function
+from deviceplugin.config.values import short_type
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.sim import programs
@@ -263,7 +264,7 @@ class FakeNode:
 
     def create_mdev(self, parent: str, type_name: str, mdev: str | None = None, instance: int | None = None) -> str:
         types, mdev = self.part(parent).mdev_types, mdev or str(uuid.uuid4())
-        type_id = next((key for key, name in types.items() if type_name in (key, name)), None)
+        type_id = next((key for key, name in types.items() if type_name in (key, name, short_type(name))), None)
         if type_id is None or self.driver(parent) != NVIDIA:
             raise SimError(f"{parent} cannot create {type_name!r}; on nvidia it has: {', '.join(types.values())}")
         directory = self.directory(parent) / mdev

@@ -38,8 +38,8 @@ def overlay(directory, base, **kustomization):
 def remove_the_plugin():
     kubectl("delete", "-n", NAMESPACE, f"ds/{PLUGIN}", "--cascade=foreground", "--ignore-not-found")
     kinds = "clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding"
-    kubectl("delete", kinds, PLUGIN, f"{PLUGIN}-read-key", "--ignore-not-found")
-    kubectl("delete", "-n", NAMESPACE, "role,rolebinding", PLUGIN, "--ignore-not-found")
+    kubectl("delete", kinds, PLUGIN, f"{PLUGIN}-read-key", f"{PLUGIN}-rollout", "--ignore-not-found")
+    kubectl("delete", "-n", NAMESPACE, "role,rolebinding", PLUGIN, f"{PLUGIN}-rollout", "--ignore-not-found")
 
 
 def remove_the_plugin_and_its_state():

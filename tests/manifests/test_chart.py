@@ -183,3 +183,23 @@ def test_an_selinux_type_needs_nothing_of_openshift():
 @pytest.mark.parametrize(("values", "text"), [("", "{}"), ("config: {}", "{}"), ("config: ''", "")])
 def test_no_configuration_means_the_defaults_and_a_failed_export_stays_empty(values, text):
     assert rendered(values)["ConfigMap", NAME]["data"]["config.yaml"] == text
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        "config: {provision: on}",
+        "config: {provision: 'On'}",
+        "config: 'provision: yes'",
+        "{privileged: true, config: {provision: on}, nodeGroups: {a: {privileged: false}}}",
+    ],
+)
+def test_provisioning_is_refused_without_the_privilege_for_it(values):
+    assert "needs privileged: true" in helm(values).stderr
+
+
+def test_only_the_privileged_pod_has_a_right_to_leases():
+    assert "leases" not in helm("config: {provision: dry-run}").stdout
+    found = rendered("{privileged: true, config: {provision: on, rollout: {maxCards: 5}}}")
+    assert {("Role", f"{NAME}-rollout"), ("ValidatingAdmissionPolicyBinding", f"{NAME}-rollout")} <= found.keys()
+    assert load.parse(found["ConfigMap", NAME]["data"]["config.yaml"]).rollout.max_cards == 5

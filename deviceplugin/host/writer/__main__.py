@@ -26,6 +26,8 @@ def _obey(say: Callable[[steps.Answer], None], order: steps.Order) -> None:
             return say(steps.InUse(storable(user)))
         if order.only_look:
             return
+        if index == 0:
+            actions.tidy()
         actions.take(step)
         say(steps.Done())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from deviceplugin.addresses import first_function
-from deviceplugin.files import exists
+from deviceplugin.files import exists, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
@@ -95,29 +95,33 @@ class Actions:
         return next((name for name in names if exists(self._paths.pci_drivers / name / "bind")), None)
 
     def _load(self, driver: str, may_wait_for_a_gpu: bool = False) -> None:
-        is_nvidias = driver in (NVIDIA_DRIVER, _NVSWITCH_DRIVER)  # one module has both
-        with self._others_kept_off(is_nvidias and not self._directory_of(driver)):
-            if not self._directory_of(driver):
-                self._say(f"run modprobe {(module := NVIDIA_DRIVER if is_nvidias else driver)}")
-                _, said = programs.run(self._roots, programs.MODPROBE, "--", module)
-                if not (may_wait_for_a_gpu and is_nvidias and said.endswith(_NO_FREE_GPU)):
-                    _expect(lambda: self._directory_of(driver), f"{driver} is not loaded: {said}")
-
-    @contextlib.contextmanager
-    def _others_kept_off(self, is_needed: bool) -> Iterator[None]:
-        """The kernel offers a new module every function that has no driver. It also tidies up after a killed writer."""
-        devices = self._paths.pci_devices
-        others = (name for name in sysfs.names(devices) if first_function(name) != self._card)
-        bare = [name for name in others if not self._driver_of(name) and _text(devices / name / "vendor") == "0x10de"]
+        if self._directory_of(driver):
+            return
+        module = NVIDIA_DRIVER if driver == _NVSWITCH_DRIVER else driver  # one module has both
         try:
-            for address in bare if is_needed else ():
-                if not override_of(devices / address):
-                    self._set_override(address, _KEEP_OFF)
-            yield
+            # The kernel offers a new module every function that has no driver.
+            for address in self._bare_others(with_override="") if module == NVIDIA_DRIVER else ():
+                self._set_override(address, _KEEP_OFF)
+            self._say(f"run modprobe {module}")
+            _, said = programs.run(self._roots, programs.MODPROBE, "--", module)
         finally:
-            for address in bare:
-                if override_of(devices / address) == _KEEP_OFF:
-                    self._set_override(address, "")
+            self.tidy()
+        if not (may_wait_for_a_gpu and module == NVIDIA_DRIVER and said.endswith(_NO_FREE_GPU)):
+            _expect(lambda: self._directory_of(driver), f"{driver} is not loaded: {said}")
+
+    def tidy(self) -> None:
+        """Takes away the overrides that kept a module off, a killed writer's too."""
+        for address in self._bare_others(with_override=_KEEP_OFF):
+            self._set_override(address, "")
+
+    def _bare_others(self, with_override: str) -> Iterator[str]:
+        for address in sysfs.names(self._paths.pci_devices):
+            device = self._paths.pci_devices / address
+            with unless_absent():
+                is_bare = first_function(address) != self._card and not self._driver_of(address)
+                # One that is still enabled may be stuck in an unbind, and then its override cannot be read.
+                if is_bare and (_text(device / "vendor"), _text(device / "enable")) == ("0x10de", "0"):
+                    yield from [address] * (override_of(device) == with_override)
 
     def _remove(self, address: str) -> None:
         driver, device = self._driver_of(address), self._paths.pci_devices / address
