@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # before a node tries for a free one.
 _RENEW_AFTER, _SURE_FOR, _LONGEST_PAUSE = 1 / 4, 3 / 4, 1 / 30
 _MOST_NODES = 5000
+_LISTING_TAKES = 1.5  # until the kubelet is sure to know of a card that is back on sale
 _MAX_RETRY, _MAX_WHY = 60.0, 1000
 
 
@@ -68,6 +69,7 @@ class ClusterBudget(Budget):
         self._kube, self._node, self._namespace = kube, node, namespace
         self._leases: dict[str, _Lease] | None = None  # None while they are not followed
         self._wanted: set[str] = set(self._held)
+        self._give_back_at = 0.0
         self._asked_of_stops = self._minds_stops = False
         self._lifted: set[str] = set()  # the names of our stops that are still to be deleted
         self._due: dict[str, float] = {}  # by free Lease: when we try for it
@@ -95,6 +97,8 @@ class ClusterBudget(Budget):
         if (self._asked, self._asked_of_stops) != (self._wanted, self._minds_stops):
             self._wanted, self._minds_stops = self._asked, self._asked_of_stops
             self._prompted.set()
+        if not self._held.keys() <= self._asked:
+            self._give_back_at = time.monotonic() + _LISTING_TAKES
         self._asked_of_stops = False
         super().end_pass(rules)
 
@@ -206,11 +210,12 @@ class ClusterBudget(Budget):
             )
         times = [now + self._lasts]
         for lease in places:
-            if lease.place not in self._wanted:
-                return await self._put(client, lease.name, lease.kind, None)
-            times.append(self._held.get(lease.place, 0.0) - self._lasts * (_SURE_FOR - _RENEW_AFTER))
+            is_wanted = lease.place in self._wanted
+            renew_at = self._held.get(lease.place, 0.0) - self._lasts * (_SURE_FOR - _RENEW_AFTER)
+            times.append(renew_at if is_wanted else self._give_back_at)
             if times[-1] <= now:
-                return await self._put(client, lease.name, lease.kind, {CARD: lease.annotation(CARD)})
+                about = {CARD: lease.annotation(CARD)} if is_wanted else None
+                return await self._put(client, lease.name, lease.kind, about)
         lacking, due = sorted(self._wanted - {lease.place for lease in places}), {}
         for kind in (CHANGE, DRAIN):
             card = next((place.partition(" ")[2] for place in lacking if place.startswith(kind)), None)
