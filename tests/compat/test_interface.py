@@ -59,8 +59,7 @@ def offered(rig, example):
     faults.raise_xid(rig.node, HOST_A, 119)
     eventually(lambda: rig.device(GPU_A).holder.pod and "deviceplugin_xids_total{" in daemon.get("/metrics")[1])
     eventually(lambda: rig.source("nvml").state, "working")
-    answer = rig.allocate(T4, [GPU_A])[0]
-    found = {f"variable {name}" for name in answer.envs} | {f"node {node.host_path}" for node in answer.devices}
+    found = set()
     for command in (
         ["status"],
         ["doctor"],
@@ -84,6 +83,8 @@ def offered(rig, example):
     found |= {f"log key {key}" for record in daemon.logs() for key in record}
     for family in text_string_to_metric_families(daemon.get("/metrics")[1]):
         found |= {f"{family.type} {sample.name} {sorted(sample.labels)}" for sample in family.samples}
+    answer = rig.allocate(T4, [GPU_A])[0]  # last, because it ends the holder
+    found |= {f"variable {name}" for name in answer.envs} | {f"node {node.host_path}" for node in answer.devices}
     rig.ask("uncordon", GPU_B)
     rig.ask("clear", HOST_A)
     assert daemon.stop() == 0
