@@ -25,7 +25,7 @@ from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.kubelet import FakeKubelet
 from deviceplugin.sim.node import FakeNode
-from deviceplugin.sim.nvml import FakeNvml
+from deviceplugin.sim.nvml import ActiveVgpu, FakeNvml
 from deviceplugin.sim.tree import write
 from hack import bench_dra
 from hack.process_tree import cpu_seconds, resident_mib
@@ -275,6 +275,19 @@ def over_dra(gpus: int, vgpus: int) -> dict[str, float]:
             }
 
 
+def active_against_none(gpus: int, idle: float) -> list[float]:
+    """The idle CPU of two nodes with 256 vGPUs, side by side. On the first, NVML says that all are active."""
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        benches = [stack.enter_context(bench_for(OURS, gpus, 256, full=True)) for _ in range(2)]
+        for bench, is_active in zip(benches, (True, False), strict=True):
+            for host in (f"0000:{0x40 + n:02x}:00.0" for n in range(256 // VGPUS_PER_GPU)):
+                FakeNvml(bench.node).activate(
+                    host, *(ActiveVgpu(mdev, 50, 900) for mdev in bench.node.mdevs(host) if is_active)
+                )
+        pids = [stack.enter_context(bench.running())[0] for bench in benches]
+        return list(pool.map(lambda bench, pid: bench.at_rest(pid, idle)[IDLE_CPU], benches, pids))
+
+
 def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict[str, tuple[float, float]]:
     with bench_for(OURS, gpus, 256, sriov=True) as bench, bench.running() as (pid, _):
         sriov_cpu, quiet = bench.at_rest(pid, idle)[IDLE_CPU], bench.logged_fault()
@@ -360,6 +373,11 @@ def main(
     click.echo(f"| vGPUs on the node | {' | '.join(map(str, columns))} |\n|---|{'---|' * len(columns)}")
     for row in columns[vgpus[0]]:
         click.echo(f"| {row} | {' | '.join(figure(column[row]) for column in columns.values())} |")
+    if command == OURS and full:
+        active, none = active_against_none(gpus, idle)
+        click.echo(
+            f"\nidle CPU, 256 active vGPUs against none: {active / none:.2f} ({figure(active)} / {figure(none)})"
+        )
     if command == OURS and {0, 256, 2560} <= columns.keys() and not (full or sriov):
         click.echo("\n| Within this run | Ratio | From |\n|---|---|---|")
         for row, (one, other) in ratios(columns, gpus, idle).items():

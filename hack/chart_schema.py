@@ -5,7 +5,7 @@ from typing import get_args
 
 from deviceplugin.config.json_schema import config_schema
 from deviceplugin.config.schema import RETIRED_WORDS
-from deviceplugin.config.values import Duration, PciClass, PciId
+from deviceplugin.config.values import Duration, Limit, PciClass, PciId
 
 # Helm has read the YAML by now, so 0x1eb8 is 7864, 0302 is 194 and 1e30 is a float. Those must be quoted.
 _SAFE_NUMBERS = {PciId: {"minimum": 1001, "maximum": 4095}, PciClass: {"type": "string"}}
@@ -78,7 +78,13 @@ def chart_schema():
         "namespace": {"type": "string", "pattern": _LABEL},
         "draDriver": {"type": "string", "maxLength": 63, "pattern": r"^[a-z][-a-z0-9]*(\.[-a-z0-9]*[a-z0-9])+$"},
         "nameOverride": {"type": "string", "pattern": f"^$|{_LABEL}"},
-        **dict.fromkeys(("createNamespace", "kubeApi", "admissionPolicy", "openshift", "monitoring"), switch),
+        **dict.fromkeys(
+            ("createNamespace", "kubeApi", "admissionPolicy", "openshift", "monitoring", "evacuation"), switch
+        ),
+        "evacuationLimits": _closed(
+            dict.fromkeys(("maxAtOnce", "tries", "maxFailingNodes"), _scalar(Limit) | {"minimum": 1})
+            | dict.fromkeys(("faultLasts", "round"), _scalar(Duration))
+        ),
         **dict.fromkeys(("podMonitorLabels", "ruleLabels"), strings),
         "nodeGroups": {"type": ["object", "null"], **groups},
         **{key: {} for key in ("global", "enabled")},  # a parent chart's

@@ -22,7 +22,12 @@ _SETTINGS = (
     {(_GPU, "register"): pynvml.NVML_ERROR_NOT_SUPPORTED},
     {(_GPU, key): 0 for key in (*_ZEROS, "register")},
     {(_GPU, key): 1 for key in ("mig", "mig-instances", "vgpu-type", "retired-pages", "serial")},
-    {(None, "clocks-event-reasons"): 1},
+    {
+        (None, "clocks-event-reasons"): 1,
+        **{(_GPU, key): 1 for key in ("celsius", "milliwatts", "ecc")},
+        (_GPU, "active"): "",
+    },
+    {(_GPU, "active"): "- 0 0 -1 none\n5365d2ec-b7e5-52ee-9edd-3d994960d83b 50 100 5 570.45.04"},
 )
 
 

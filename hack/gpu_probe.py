@@ -65,6 +65,7 @@ def _make_calls(mode: str, library: str, gpu: str) -> None:
     else:
         queries.start(library)
         _say("reading", "", queries.examine(gpu))
+        _say("reading", "", queries.sample(gpu))
         events = queries.XidEvents()
         if events.watch(gpu):
             list(events.wait(100))

@@ -14,6 +14,7 @@ from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
 from tests.fake_dra import serving_dra
+from tests.fake_kubevirt import FakeKubeVirt, OnFakeNodes
 from tests.fleet_rig import Fleet
 from tests.rig import Rig
 
@@ -72,6 +73,12 @@ def fleet(scratch):
     nodes = Fleet(scratch)
     yield nodes
     nodes.close()
+
+
+@pytest.fixture
+def kubevirt(fleet):
+    fleet.cluster.kubevirt = FakeKubeVirt(OnFakeNodes(fleet))
+    return fleet.cluster.kubevirt
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from deviceplugin.kubevirt.objects import VMI_NAME, VMI_UID
 from tests import fake_leases
 
 
@@ -31,6 +32,9 @@ class Handler(BaseHTTPRequestHandler):
         if "/nodes/" in self.path:  # the reply to a patch is the whole Node
             node = {"name": "node", "uid": "the-nodes-uid", "labels": self.server.labels}
             body = {"metadata": node, "status": {"nodeInfo": {"containerRuntimeVersion": self.server.runtime}}}
+        if "/pods/virt-launcher-" in self.path and "dryRun" in self.path:
+            vm = self.path.split("/virt-launcher-")[1].partition("/")[0].rpartition("-")[0]
+            body = {"metadata": {"annotations": {VMI_NAME: vm}, "labels": {VMI_UID: f"uid-of-{vm}"}}}
         self.reply(status, body if status == 200 else {"kind": "Status", "code": status, "message": "no"})
 
     def reply(self, status, body):

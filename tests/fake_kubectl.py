@@ -1,4 +1,4 @@
-"""Stands in for kubectl's `proxy` and `exec`. The cluster lab and the fleet benchmark use the real one.
+"""Stands in for kubectl's `proxy`, `exec` and `config view`. The cluster lab and the fleet benchmark use the real one.
 
 A pod's variables are in POD.json beside the kubeconfig. The flags of each call are added to `calls` there.
 """
@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import urllib.parse
@@ -22,7 +23,7 @@ async def proxy(socket, port, path):
     async def relay(reader, writer):
         upstream = await asyncio.open_connection("127.0.0.1", port)
         await asyncio.gather(
-            copy(reader, upstream[1], lambda data: data.replace(b"GET /", f"GET {path}/".encode())),
+            copy(reader, upstream[1], lambda data: re.sub(rb"^([A-Z]+) /", rb"\1 %s/" % path.encode(), data)),
             copy(upstream[0], writer),
         )
 
@@ -39,6 +40,8 @@ def main(arguments):
         sys.exit(f"error: stat {kubeconfig}: no such file or directory")
     with kubeconfig.with_name("calls").open("a") as calls:
         print(json.dumps(own), file=calls)
+    if "view" in own:
+        return  # its context names no namespace
     if "proxy" in own:
         server = json.loads(kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
         url = urllib.parse.urlsplit(server)

@@ -48,7 +48,7 @@ def test_the_counts_and_what_needs_attention(fleet):
     assert a.daemon.metrics()[f'deviceplugin_resource_devices{{resource="{T4}",state="missing"}}'] == 1
     text = fleet.run()
     assert text.returncode == 0 and "PROBLEM xid-fatal on a, b" in text.stdout
-    assert [T4, "2", "1", "1", "1", "0", "1", "0"] in map(str.split, text.stdout.splitlines())
+    assert [T4, "2", "1", "1", "1", "0", "1", "0", "1"] in map(str.split, text.stdout.splitlines())
     a.ask("forget", GPU_B)
     assert "missing" not in counts(fleet.json())[T4]
 

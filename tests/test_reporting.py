@@ -3,9 +3,12 @@ import socket
 from pathlib import Path
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from deviceplugin.evacuation.evacuator import Evacuator
 from deviceplugin.sim import faults, presets
+from deviceplugin.sim.nvml import ActiveVgpu
 from deviceplugin.sim.presets import vgpu_id
 from tests.fake_api import FakeApi
 from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4, T4_1Q, T4_2Q, eventually, free_port
@@ -19,7 +22,7 @@ def api(rig):
         yield server
 
 
-def test_a_failed_gpu_with_32_vgpus_is_one_node_event_and_one_on_its_pod(rig, api):
+def test_a_failed_gpu_with_32_vgpus_is_one_event_each_on_its_node_pod_and_vmi(rig, api):
     presets.t4_host(rig.node, HOST_A, 32)
     rig.start(*IN_CLUSTER)
     (held,) = rig.kubelet.admit("virt-launcher-a-12345", {T4_1Q: 1})
@@ -30,11 +33,13 @@ def test_a_failed_gpu_with_32_vgpus_is_one_node_event_and_one_on_its_pod(rig, ap
     (on_node,), (on_pod,) = api.events("Node"), api.events("Pod")
     assert on_node["message"].startswith(f"32 devices of GPU {HOST_A}") and on_node["message"].isprintable()
     assert (on_pod["type"], on_pod["involvedObject"]["uid"]) == ("Warning", held.uid)
+    (on_vmi,) = eventually(lambda: api.events("VirtualMachineInstance"))
+    assert (on_vmi["reason"], on_vmi["involvedObject"]["uid"]) == ("GPUUnhealthy", "uid-of-a")
     rig.ask("clear", HOST_A)
     eventually(lambda: [event["reason"] for event in api.events("Node")], ["GPUUnhealthy", "GPUHealthy"])
     faults.raise_xid(rig.node, HOST_A, 119, "\x1b[2J")
     eventually(
-        lambda: [body["count"] for method, _, body in api.writes if method == "PATCH" and "count" in body], [2, 2]
+        lambda: [body["count"] for method, _, body in api.writes if method == "PATCH" and "count" in body], [2, 2, 2]
     )
 
 
@@ -105,7 +110,11 @@ def test_metrics_follow_a_device_and_go_with_it(mixed):
     assert GPU_B not in daemon.get("/metrics")[1]
 
 
-def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
+def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed, nvml):
+    nvml.activate(HOST_B, ActiveVgpu())
+    nvml.set(HOST_B, "celsius", 40)
+    nvml.set(HOST_B, "milliwatts", 1)
+    Evacuator("", "", None)  # its metrics are in this process's registry
     daemon = mixed.start(config="{provision: on, cards: {match: {address: '18:00'}, use: passthrough}}")
     mixed.kubelet.admit("vm", {T4_2Q: [vgpu_id(HOST_B, 0)]})
     mixed.configure("{provision: on, cards: {match: {address: ['18:00', 'af:00']}, use: passthrough}}")
@@ -114,9 +123,9 @@ def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
     faults.raise_xid(mixed.node, HOST_A, 119)
     mixed.ask("cordon", HOST_A, "test")
     mixed.node.remove(GPU_B)
-    words = ("xid-fatal", "no-driver", "12345", "card-missing", "since_seconds{")
+    words = ("xid-fatal", "no-driver", "12345", "card-missing", "since_seconds{", "vgpu_info{")
     eventually(lambda: all(word in daemon.get("/metrics")[1] for word in words))
-    families = text_string_to_metric_families(daemon.get("/metrics")[1])
+    families = text_string_to_metric_families(daemon.get("/metrics")[1] + generate_latest().decode())
     real = {sample.name: set(sample.labels) for family in families for sample in family.samples}
     for file in ("alerts.yaml", "dashboard.json"):
         text = Path("manifests/chart/files", file).read_text()
@@ -125,7 +134,11 @@ def test_alerts_dashboard_and_docs_use_real_metrics_and_labels(mixed):
         for grouped, name, matchers in queries:
             used = {*re.findall(r"\w+", grouped), *re.findall(r"(\w+)(?:=|!~)", matchers)}
             assert used - {"node"} <= real[name], name  # the PodMonitor adds `node`
-    ours = {re.sub("_(bucket|sum|count)$", "", name) for name in real if name.startswith("deviceplugin_")}
+    ours = {
+        re.sub("_(bucket|sum|count)$", "", name)
+        for name in real
+        if name.startswith("deviceplugin_") and not name.endswith("_created")
+    }
     assert set(re.findall(r"deviceplugin_\w+", Path("docs/monitoring.md").read_text())) == ours
 
 

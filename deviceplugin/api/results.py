@@ -115,6 +115,7 @@ class ResourceRow(_Row, frozen=True):
     name: str
     nodes: int
     counts: dict[str, int]
+    fits: int  # the most that one VM could still get, which is what one node has free
 
 
 class NodeRow(_Row, frozen=True):
@@ -153,3 +154,14 @@ class Happening(Struct, frozen=True):
     event: str
     detail: str
     devices: tuple[str, ...]
+
+
+class Evacuated(Struct, frozen=True):
+    """One entry of `kubectl gpus evacuate --output json`."""
+
+    vm: str
+    node: str
+    fault: str
+    action: Literal["restart", "migrate", "leave"]
+    outcome: Literal["planned", "left", "running", "failed"]
+    detail: str  # why it is left, or where it runs now

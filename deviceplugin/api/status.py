@@ -199,6 +199,8 @@ class CardStatus(_Part, frozen=True):
     missing_since: str | None = None
     excluded: bool = False
     provisioning: Progress | None = None
+    host_driver: str | None = None  # this and the next are from NVML's last poll
+    ecc: bool | None = None
 
 
 class CordonStatus(_Part, frozen=True):

@@ -17,6 +17,7 @@ _COMMANDS = {
     "kubevirt-config": "kubevirt_config",
     "plan": "plan",
     "fleet": "fleet",
+    "evacuator": "evacuator",
     "cordon": "control",
     "uncordon": "control",
     "clear": "control",

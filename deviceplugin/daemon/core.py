@@ -24,11 +24,13 @@ from deviceplugin.handout.handout import Handout
 from deviceplugin.health.incidents import What
 from deviceplugin.holders.book import HolderBook
 from deviceplugin.holders.pod_resources import PodResources
+from deviceplugin.host.nvml.messages import Sample
 from deviceplugin.kube import Kube
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.plugin.allocator import Allocator
 from deviceplugin.plugin.endpoints import Endpoints
 from deviceplugin.report.log import SourceLog, log_changes
+from deviceplugin.report.samples import Samples
 from deviceplugin.state.store import Store, make_directory
 from deviceplugin.tasks import Prompt, Supervisor
 from deviceplugin.telemetry import Telemetry
@@ -77,7 +79,8 @@ class Daemon:
         self.loop = loop = Loop(self.tracker, self._store, watch, self._pods, self._news)
         self._handout = Handout(settings.paths, book, loop, state.boot.idle_counts)
         self._endpoints = Endpoints(settings.plugin_dir, Allocator(self._handout, book, loop), telemetry, tasks)
-        self._nvml = NvmlService(settings, state, loop, watch.incidents.from_nvml, tasks)
+        self._nvml = NvmlService(settings, state, loop, watch.incidents.from_nvml, self._on_samples, tasks)
+        self.samples = Samples()
         self._admin = AdminServer(settings.state_dir, self._command)
         self._kube = Kube(settings.node_name or "")
         self._cluster: ClusterReporter | None = None
@@ -117,7 +120,7 @@ class Daemon:
         from deviceplugin.report.status import describe
 
         node, tasks = self._settings.node_name, self._tasks.statuses()
-        return describe(self.loop.cards, self.state, node, self.registrations(), self.sources(), tasks)
+        return describe(self.loop.cards, self.state, node, self.registrations(), self.sources(), tasks, self.samples)
 
     async def run(self) -> None:
         works = {
@@ -269,6 +272,11 @@ class Daemon:
         self._endpoints.prompt()
         if self._book.refresh():
             self._news.set()
+
+    def _on_samples(self, samples: Sequence[Sample]) -> None:
+        self.samples = Samples.tied(samples, self.loop.cards)
+        if self._cluster:
+            self._cluster.sampled(self.samples.vgpus)
 
     def _on_rebind(self, address: str) -> None:
         self._nvml.quiet.rebound(address)

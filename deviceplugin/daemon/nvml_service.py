@@ -10,7 +10,7 @@ from deviceplugin.cards.observations import Feedback, Polled
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.helper import Helper
 from deviceplugin.host.nvml.listener import Listener
-from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, XidEvent
+from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, Sample, XidEvent
 from deviceplugin.host.nvml.poller import NvmlUse, Poller
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.tasks import Supervisor
@@ -53,12 +53,14 @@ class NvmlService:
         state: State,
         feedback: Feedback,
         on_xid: Callable[[XidEvent], None],
+        on_samples: Callable[[list[Sample]], None],
         tasks: Supervisor,
     ) -> None:
         self._settings = settings
         self._state = state
         self._feedback = feedback
-        self.poller = Poller(settings.state_dir, lambda reading: feedback.tell(Polled(reading)))
+        self.poller = Poller(settings.state_dir, lambda reading: feedback.tell(Polled(reading)), on_samples)
+        self._on_samples = on_samples
         self._listener = Listener(settings.state_dir, on_xid)
         self._polling = _Job("nvml", self.poller.run, tasks)
         self._listening = _Job("nvml-events", self._listener.run, tasks)
@@ -76,6 +78,8 @@ class NvmlService:
         self._why_wait = (self._kept_away or self.quiet.why_wait(timings.driver_quiet)) if gpus else None
         gpus = () if self._why_wait else gpus
         use = NvmlUse(gpus, settings.paths.root, settings.driver_root, timings.nvml_poll, timings.nvml_deadline)
+        if self._polling.use and not gpus:
+            self._on_samples([])
         self._polling.switch_to(use)
         # Listening holds a GPU open, so only those with vGPUs to protect are held.
         guarded = cards if gpus and not log_readable and node.config.nvml == "on" else ()

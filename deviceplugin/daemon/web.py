@@ -17,6 +17,7 @@ from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.report.log import SourceLog
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
 from deviceplugin.report.rules import rules_of
+from deviceplugin.report.samples import Samples
 from deviceplugin.report.status import counts
 from deviceplugin.tasks import Supervisor
 
@@ -90,8 +91,9 @@ class Web:
 
     async def _scrape(self, trusted: bool) -> Response:
         async with self._rendering:
-            view = View(Cards(Config(), Pools(Config(), None)), {}, [], {}, {})
+            view = View(Cards(Config(), Pools(Config(), None)), {}, [], {}, {}, Samples())
             if daemon := self.daemon:
                 cards, xids = daemon.loop.cards, +daemon.tracker.triage.xid_counts
-                view = View(cards, daemon.registrations(), daemon.sources(), xids, counts(cards, daemon.state))
+                counted, samples = counts(cards, daemon.state), daemon.samples.still_true(cards)
+                view = View(cards, daemon.registrations(), daemon.sources(), xids, counted, samples)
             return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), CONTENT_TYPE)

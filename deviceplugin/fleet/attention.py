@@ -57,6 +57,23 @@ def _of_node(status: Status, wanted: Filter) -> Iterator[Result]:
             yield Result(source.source, "problem" if is_config else "ok", source.detail, warning=not is_config)
 
 
+def unlike_hosts(answers: Sequence[Answer]) -> Iterator[tuple[str, Result]]:
+    """A vGPU can migrate only between hosts with one driver version and ECC mode, and KubeVirt checks neither."""
+    hosts: dict[tuple[str, str], dict[str, set[str]]] = {}  # by type and trait: the nodes that have each value
+    for node, status in answered(answers):
+        types = {(device.gpu, device.vgpu_type) for device in status.devices if device.vgpu_type}
+        for card in status.cards:
+            traits = {"driver": card.host_driver, "ECC mode": {True: "on", False: "off", None: None}[card.ecc]}
+            for name, trait in ((name, trait) for gpu, name in types if gpu == card.address for trait in traits):
+                if value := traits[trait]:
+                    hosts.setdefault((name, trait), {}).setdefault(value, set()).add(node)
+    for (name, trait), nodes in sorted(hosts.items()):
+        if len(nodes) > 1:
+            which = "; ".join(f"{value} on {some(sorted(own))}" for value, own in sorted(nodes.items()))
+            evidence = f"the hosts of {name} differ in their {trait} ({which}), so its VMs cannot migrate between them"
+            yield "", Result("unlike-hosts", "ok", evidence, warning=True)
+
+
 def dead_rules(answers: Sequence[Answer], rules: Sequence[Rule]) -> Iterator[tuple[str, Result]]:
     statuses = [status for _, status in answered(answers)]
     matched = {rule for status in statuses for rule in status.matched_rules}

@@ -6,8 +6,9 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import AsyncIterator, Callable, Sequence
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
 
 import httpx2
 import msgspec
@@ -16,6 +17,8 @@ from deviceplugin.host.child import die_with_parent
 from deviceplugin.text import cause, printable
 
 _T = TypeVar("_T")
+Json = dict[str, Any]
+_CALL_TAKES = 30.0
 
 _LOG_PREFIX = re.compile(r"[IWE][0-9]{4} [^\]]*\] ")
 
@@ -51,14 +54,14 @@ class Kubectl:
         self._command = [program, *flags]
 
     @contextlib.asynccontextmanager
-    async def api(self) -> AsyncIterator["Api"]:
+    async def api(self, may_write: bool = False) -> AsyncIterator["Api"]:
         # Only this user can enter the directory.
         with tempfile.TemporaryDirectory() as directory:
             socket = f"{directory}/api"
-            reading_only = "--reject-methods=^(POST|PUT|PATCH|DELETE)$"
+            methods = f"--reject-methods=^({'' if may_write else 'POST|PUT|PATCH|'}DELETE)$"
             # Rancher and Loft name the cluster in the server's path, which the proxy would otherwise drop.
-            proxy = await self._start("proxy", f"--unix-socket={socket}", reading_only, "--append-server-path")
-            api, relay = Api(socket), asyncio.create_task(_relay_complaints(proxy))
+            proxy = await self._start("proxy", f"--unix-socket={socket}", methods, "--append-server-path")
+            api, relay = Api(lambda: _through(socket)), asyncio.create_task(_relay_complaints(proxy))
             try:
                 assert proxy.stdout
                 if not await proxy.stdout.readline():
@@ -127,19 +130,45 @@ async def _end(process: asyncio.subprocess.Process) -> None:
     await process.wait()
 
 
-class Api:
-    """Reads from the API server."""
+def _through(socket: str) -> httpx2.AsyncClient:
+    transport = httpx2.AsyncHTTPTransport(uds=socket, verify=False)  # no TLS; kubectl does that
+    return httpx2.AsyncClient(transport=transport, base_url="http://localhost", timeout=None)
 
-    def __init__(self, socket: str) -> None:
-        self._socket = socket
+
+class Api:
+    """Calls the API server."""
+
+    def __init__(self, connect: Callable[[], httpx2.AsyncClient]) -> None:
+        self._connect = connect
         # One connection each: a shared pool's cost grows with the square of the requests that wait.
         self._idle: list[httpx2.AsyncClient] = []
 
     async def get(self, path: str, kind: type[_T], deadline: float, **query: str) -> _T:
+        return await self._request("GET", path, kind, deadline, params=query)
+
+    async def find(self, path: str) -> Json | None:
+        """One object, or None if there is no such."""
+        try:
+            return await self.get(path, Json, _CALL_TAKES)
+        except ClusterError as error:
+            if error.code != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def items(self, path: str, **query: str) -> list[Json]:
+        return list((await self.get(path, Json, _CALL_TAKES, **query))["items"] or ())
+
+    async def send(self, method: str, path: str, body: Json) -> Json:
+        """A PATCH is a merge patch."""
+        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        how = {"content": msgspec.json.encode(body), "headers": {"Content-Type": form}}
+        return await self._request(method, path, Json, _CALL_TAKES, **how)
+
+    async def _request(self, method: str, path: str, kind: type[_T], deadline: float, **how: Any) -> _T:
         client = self._idle.pop() if self._idle else self._connect()
         try:
             async with asyncio.timeout(deadline):
-                response = await client.get(path, params=query)
+                response = await client.request(method, path, **how)
         except TimeoutError:
             raise ClusterError(f"no answer in {deadline:g} s") from None
         except httpx2.HTTPError as error:
@@ -148,7 +177,7 @@ class Api:
             self._idle.append(client)
         try:
             if response.is_success:
-                return msgspec.json.decode(response.content, type=kind)
+                return msgspec.json.decode(response.content or b"{}", type=kind)
             refusal = msgspec.json.decode(response.content, type=_Refusal)
             raise ClusterError(refusal.message[:300] or response.reason_phrase, response.status_code, True)
         except msgspec.DecodeError as error:
@@ -158,7 +187,3 @@ class Api:
     async def close(self) -> None:
         for client in self._idle:
             await client.aclose()
-
-    def _connect(self) -> httpx2.AsyncClient:
-        transport = httpx2.AsyncHTTPTransport(uds=self._socket, verify=False)  # no TLS; kubectl does that
-        return httpx2.AsyncClient(transport=transport, base_url="http://localhost", timeout=None)

@@ -46,7 +46,7 @@ async def each(
 
 
 async def poll(
-    kubectl: Kubectl, api: Api, members: Sequence[Member], deadline: float, progress: OnProgress
+    kubectl: Kubectl | None, api: Api, members: Sequence[Member], deadline: float, progress: OnProgress
 ) -> list[Answer]:
     room_to_exec = asyncio.Semaphore(EXECS_AT_ONCE)
 
@@ -54,7 +54,7 @@ async def poll(
         try:
             return await pod.get(api, "status", Status, deadline)
         except ClusterError as error:
-            if error.code != HTTPStatus.FORBIDDEN or error.by_api_server:
+            if error.code != HTTPStatus.FORBIDDEN or error.by_api_server or kubectl is None:
                 raise
         # It has published no key, or not yet its new one.
         async with room_to_exec:

@@ -66,7 +66,10 @@ def resource_rows(answers: Sequence[Answer], wanted: Filter) -> list[ResourceRow
     for _, status in answered(answers):
         for name, counts in wanted.counts(status).items():
             by_name.setdefault(name, []).append(counts)
-    return [ResourceRow(name, len(counts), _summed(counts)) for name, counts in sorted(by_name.items())]
+    return [
+        ResourceRow(name, len(counts), _summed(counts), max(own[DeviceState.FREE] for own in counts))
+        for name, counts in sorted(by_name.items())
+    ]
 
 
 def node_rows(answers: Sequence[Answer], wanted: Filter) -> Iterator[NodeRow]:

@@ -6,13 +6,14 @@ import random
 import ssl
 import time
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from http import HTTPStatus
 from typing import Any
 
 import httpx2
 from lightkube import ApiError, AsyncClient, KubeConfig
-from lightkube.config.client_adapter import verify_cluster
+from lightkube.config.client_adapter import user_auth, verify_cluster
+from lightkube.config.kubeconfig import SingleConfig
 from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 
 from deviceplugin.kube import KubeError
@@ -63,23 +64,37 @@ def _errors() -> Iterator[None]:
         raise KubeError(f"no whole reply in {_DEADLINE:g} s") from None
 
 
+def _connection() -> tuple[SingleConfig, Json]:
+    """The pod's own credentials, and the settings of a transport for them."""
+    config = KubeConfig.from_env().get()
+    if config is None or config.user is None:
+        raise LookupError("there is no service account token or kubeconfig")
+    context = verify_cluster(config.cluster, config.user, config.abs_file)
+    # From Python 3.13 this flag refuses a CA without a key usage, such as MicroK8s's, which Go's clients accept.
+    # The chain and the server's name are still verified.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # httpx reads the proxy variables only for a transport of its own making.
+    server, proxies = httpx2.URL(config.cluster.server), urllib.request.getproxies()
+    proxy = None if urllib.request.proxy_bypass(server.host) else proxies.get(server.scheme, proxies.get("all"))
+    return config, {"verify": context, "proxy": proxy if proxy is None or "://" in proxy else f"http://{proxy}"}
+
+
+def plain_connections() -> Callable[[], httpx2.AsyncClient]:
+    """For a caller that makes its own requests, with the token as it is now."""
+    config, how = _connection()
+    server, auth = config.cluster.server, user_auth(config.user)
+    return lambda: httpx2.AsyncClient(
+        base_url=server, auth=auth, transport=httpx2.AsyncHTTPTransport(**how), timeout=None
+    )
+
+
 class KubeClient:
     """For one node. A refusal or a late answer raises KubeError."""
 
     def __init__(self, node: str) -> None:
         self.node = node
-        config = KubeConfig.from_env().get()
-        if config is None or config.user is None:
-            raise LookupError("there is no service account token or kubeconfig")
-        context = verify_cluster(config.cluster, config.user, config.abs_file)
-        # From Python 3.13 this flag refuses a CA without a key usage, such as MicroK8s's, which Go's clients accept.
-        # The chain and the server's name are still verified.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        # httpx reads the proxy variables only for a transport of its own making.
-        server, proxies = httpx2.URL(config.cluster.server), urllib.request.getproxies()
-        proxy = None if urllib.request.proxy_bypass(server.host) else proxies.get(server.scheme, proxies.get("all"))
-        proxy = proxy if proxy is None or "://" in proxy else f"http://{proxy}"
-        self._client = AsyncClient(config, transport=_Transport(verify=context, proxy=proxy))
+        config, how = _connection()
+        self._client = AsyncClient(config, transport=_Transport(**how))
 
     async def patch_node(self, patch: Json | None = None) -> Json:
         """Returns the whole Node. A right to read Nodes could not be confined to our own, but one to patch can."""
@@ -90,6 +105,11 @@ class KubeClient:
         """Through its status, a right that cannot change what the pod runs."""
         with _errors():
             await self._client.patch(_Pod.Status, name, {"metadata": {"annotations": annotations}}, namespace=namespace)
+
+    async def pod(self, namespace: str, name: str) -> Json:
+        """By a patch that changes nothing, as for the Node, so that the right can be confined to our node's VMs."""
+        with _errors():
+            return dict(await self._client.patch(_Pod.Status, name, {}, namespace=namespace, dry_run=True))
 
     async def create_event(self, event: Json) -> None:
         with _errors():

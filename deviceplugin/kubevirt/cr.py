@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from deviceplugin.kubevirt.objects import at
+
 PCI, MDEV = "pciHostDevices", "mediatedDevices"
 PERMITTED = "permittedHostDevices"
 GRACE_GATES = ("GraceIOVirtualization", "IOMMUFD", "PCINUMAAwareTopology")
@@ -64,12 +66,6 @@ def _is_true(value: object) -> bool:
     return str(value).strip().lower() in ("true", "yes", "on")
 
 
-def _at(tree: object, *path: str) -> Any:
-    for key in path:
-        tree = tree.get(key) if isinstance(tree, dict) else None
-    return tree
-
-
 def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
@@ -84,9 +80,9 @@ class Cr:
     def __init__(self, schema: Schema, document: Mapping[str, Any]) -> None:
         self.schema = schema
         self.document = document
-        self._permitted = _at(document, *schema.home, PERMITTED)
-        written = _at(document, *schema.home, _MDEV_CONFIG)
-        self._mdevs = {key: _at(written, key) for key in schema.mdev_keys}
+        self._permitted = at(document, *schema.home, PERMITTED)
+        written = at(document, *schema.home, _MDEV_CONFIG)
+        self._mdevs = {key: at(written, key) for key in schema.mdev_keys}
 
     @property
     def has_list(self) -> bool:
@@ -94,7 +90,7 @@ class Cr:
         return isinstance(self._permitted, dict)
 
     def items(self, section: str) -> list[dict[str, Any]]:
-        return [item for item in _list(_at(self._permitted, section)) if isinstance(item, dict)]
+        return [item for item in _list(at(self._permitted, section)) if isinstance(item, dict)]
 
     def entry(self, section: str, item: Mapping[str, Any]) -> Entry:
         resource, selector = (str(item.get(key) or "") for key in ("resourceName", self.schema.selector_key(section)))
@@ -110,13 +106,13 @@ class Cr:
     @property
     def gates(self) -> set[str]:
         """As KubeVirt gets them."""
-        written = _at(self.document, *self.schema.gates)
+        written = at(self.document, *self.schema.gates)
         if not self.schema.is_hco:
             return set(map(str, _list(written)))
-        mdevs_off = _is_true(_at(written, _MDEV_GATE)) and self.schema is HCO_V1BETA1
+        mdevs_off = _is_true(at(written, _MDEV_GATE)) and self.schema is HCO_V1BETA1
         for gate in _list(written) if self.schema is HCO_V1 else ():
-            mdevs_off |= str(_at(gate, "name")).lower() == _MDEV_GATE.lower() and _at(gate, "state") != "Disabled"
-        grace = _at(self.document, "metadata", "annotations", GRACE_ANNOTATION) == "true"
+            mdevs_off |= str(at(gate, "name")).lower() == _MDEV_GATE.lower() and at(gate, "state") != "Disabled"
+        grace = at(self.document, "metadata", "annotations", GRACE_ANNOTATION) == "true"
         return {"HostDevices", *(GRACE_GATES if grace else ()), *(["DisableMDEVConfiguration"] if mdevs_off else ())}
 
     def deletes_mdevs(self, type_id: str, name: str, labels: Mapping[str, str] | None) -> bool | None:
@@ -131,7 +127,7 @@ class Cr:
         sure: set[str] = set()
         possible: list[set[str]] = []
         for entry in _list(self._mdevs[_PER_NODE]):
-            selector = _at(entry, "nodeSelector") or {}
+            selector = at(entry, "nodeSelector") or {}
             if selector and labels is None:
                 possible.append(self._types(entry))
             elif isinstance(selector, dict) and selector.items() <= (labels or {}).items():
@@ -140,8 +136,8 @@ class Cr:
         return outcomes.pop() if len(outcomes) == 1 else None
 
     def _types(self, holder: object) -> set[str]:
-        old = _at(holder, _OLD_TYPES) if _OLD_TYPES in self.schema.mdev_keys else None
-        return set(map(str, _list(_at(holder, _TYPES)) or _list(old)))
+        old = at(holder, _OLD_TYPES) if _OLD_TYPES in self.schema.mdev_keys else None
+        return set(map(str, _list(at(holder, _TYPES)) or _list(old)))
 
     def unread(self) -> Iterator[str]:
         """The paths of what looks meant for us, and is where the schema does not look."""
@@ -200,7 +196,7 @@ def _crs(tree: object) -> Iterator[Cr]:
         version = str(tree.get("apiVersion") or "").rpartition("/")[2]
         if version and (kind, version) not in _VERSIONS:
             raise NotKubeVirtConfig(f"{kind} {version} is a version that this release cannot read")
-        by_shape = HCO_V1 if _at(tree, *HCO_V1.home) else HCO_V1BETA1
+        by_shape = HCO_V1 if at(tree, *HCO_V1.home) else HCO_V1BETA1
         yield Cr(_VERSIONS[kind, version] if version else KUBEVIRT if kind == "KubeVirt" else by_shape, tree)
     elif part := _as_part(tree):
         yield part
@@ -211,11 +207,11 @@ def _crs(tree: object) -> Iterator[Cr]:
 def _as_part(tree: dict[str, Any]) -> Cr | None:
     """A patch has no kind, so its shape decides. So does that of a piece cut from a CR."""
     for schema in (KUBEVIRT, HCO_V1, HCO_V1BETA1):
-        if _at(tree, *schema.home, PERMITTED) is not None:
+        if at(tree, *schema.home, PERMITTED) is not None:
             return Cr(schema, tree)
     body = {PERMITTED: tree} if tree.keys() & {PCI, MDEV} else tree
     if PERMITTED not in body:
         return None
-    of_hco = any(_at(item, "pciDeviceSelector") for item in _list(_at(body, PERMITTED, PCI)))
+    of_hco = any(at(item, "pciDeviceSelector") for item in _list(at(body, PERMITTED, PCI)))
     schema = HCO_V1BETA1 if of_hco else KUBEVIRT
     return Cr(schema, nested(schema.home, body))

@@ -8,7 +8,9 @@ from deviceplugin.api.reasons import Action, Severity
 from deviceplugin.api.status import Identity
 from deviceplugin.cards.card import Cards, Verdict
 from deviceplugin.health.finding import Finding
+from deviceplugin.holders.holder import Holder
 from deviceplugin.report.log import Transition
+from deviceplugin.report.samples import ActiveVgpu
 from deviceplugin.text import printable, some
 
 _MAX_MESSAGE = 1000
@@ -28,6 +30,7 @@ class Topic(NamedTuple):
     namespace: str | None = None  # with the next two, a pod; otherwise the Node
     pod: str | None = None
     pod_uid: str | None = None
+    vm: str | None = None  # with this, the pod's VMI. It is only what the pod's name suggests
 
 
 class Event(NamedTuple):
@@ -46,9 +49,24 @@ class Condition(NamedTuple):
 def topics(transitions: Iterable[Transition]) -> Iterable[tuple[Topic, Verdict]]:
     for verdict, _ in transitions:
         yield Topic(verdict.device.gpu, verdict.healthy), verdict
-        held = verdict.holder
-        if held and held.pod:
-            yield Topic(verdict.device.gpu, verdict.healthy, held.namespace, held.pod, held.pod_uid), verdict
+        yield from ((topic, verdict) for topic in _of_its_tenant(verdict.device.gpu, verdict.healthy, verdict.holder))
+
+
+def _of_its_tenant(gpu: str, healthy: bool, held: Holder | None) -> Iterable[Topic]:
+    if held and held.pod:
+        yield (on_pod := Topic(gpu, healthy, held.namespace, held.pod, held.pod_uid))
+        yield from [on_pod._replace(vm=held.vm)] * bool(held.vm)
+
+
+def unlicensed(vgpus: Iterable[ActiveVgpu]) -> set[Event]:
+    events = set()
+    for vgpu in (own for own in vgpus if own.sample.is_slowed):
+        message = (
+            f"The vGPU {vgpu.device or vgpu.sample.instance} of {vgpu.gpu} has no licence, so NVIDIA slows it down."
+        )
+        for topic in (Topic(vgpu.gpu, False), *_of_its_tenant(vgpu.gpu, False, vgpu.holder)):
+            events.add(Event(topic, "Warning", "GPUUnlicensed", _fit(f"{message} Check the guest's licence client.")))
+    return events
 
 
 def event(topic: Topic, verdicts: Iterable[Verdict], identity: Identity | None = None) -> Event:

@@ -5,6 +5,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable
+from http import HTTPStatus
+from typing import TYPE_CHECKING
 
 from deviceplugin.api import read_key
 from deviceplugin.api.saved import State
@@ -13,11 +15,16 @@ from deviceplugin.cards.card import Cards, Verdict
 from deviceplugin.cards.observations import Feedback, Labelled
 from deviceplugin.config.settings import Settings
 from deviceplugin.kube import Kube, KubeError
+from deviceplugin.kubevirt.objects import VMI_NAME, VMI_UID, at
 from deviceplugin.report import announcements
 from deviceplugin.report.announcements import Condition, Event, Topic
 from deviceplugin.report.log import Transition
+from deviceplugin.report.samples import ActiveVgpu
 from deviceplugin.tasks import Prompt, backoff
 from deviceplugin.text import cause
+
+if TYPE_CHECKING:
+    from deviceplugin.kube.client import KubeClient
 
 _log = logging.getLogger(__name__)
 
@@ -48,8 +55,10 @@ class EventSender:
                 await client.patch_event(
                     event.topic.namespace or "default", name, {"count": count + 1, "lastTimestamp": now}
                 )
+            elif target := await _target_of(event.topic, client):
+                await client.create_event(_new_event(event, target, name, client.node, now))
             else:
-                await client.create_event(_new_event(event, name, client.node, now))
+                return
             self._sent[event] = name, count + 1, uptime
         except KubeError as error:
             if not (event.topic.pod and not count and error.code in (403, 404, 422)):
@@ -58,12 +67,26 @@ class EventSender:
             _log.warning("the API server refused an event for pod %s: %s", event.topic.pod, error)
 
 
-def _new_event(event: Event, name: str, node: str, now: str) -> dict[str, object]:
-    topic, namespace = event.topic, event.topic.namespace or "default"
-    # For a Node the kubelet gives the name as the UID, and `kubectl describe` looks for that.
-    target = {"kind": "Node", "name": node, "uid": node}
-    if topic.pod:
-        target = {"kind": "Pod", "name": topic.pod, "namespace": namespace, "uid": topic.pod_uid or ""}
+async def _target_of(topic: Topic, client: "KubeClient") -> dict[str, str] | None:
+    """None for the VMI of a pod that only has a name like a launcher's."""
+    if not (topic.pod and topic.namespace):
+        # For a Node the kubelet gives the name as the UID, and `kubectl describe` looks for that.
+        return {"kind": "Node", "name": client.node, "uid": client.node}
+    if not topic.vm:
+        return {"kind": "Pod", "name": topic.pod, "namespace": topic.namespace, "uid": topic.pod_uid or ""}
+    try:
+        own = (await client.pod(topic.namespace, topic.pod)).get("metadata")
+        name, uid = at(own, "annotations", VMI_NAME), at(own, "labels", VMI_UID)
+    except KubeError as error:
+        if error.code != HTTPStatus.FORBIDDEN:
+            raise
+        name, uid = not topic.vm.endswith("...") and topic.vm, None  # `kubectl get events` shows it even so
+    about = {"apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstance", "namespace": topic.namespace}
+    return about | {"name": name, "uid": uid or ""} if name else None
+
+
+def _new_event(event: Event, target: dict[str, str], name: str, node: str, now: str) -> dict[str, object]:
+    namespace = event.topic.namespace or "default"
     return {
         "apiVersion": "v1",
         "kind": "Event",
@@ -101,6 +124,7 @@ class ClusterReporter:
         self._waiting: dict[Topic, dict[str, Verdict]] = {}
         self._standing: set[Event] = set()  # sent, and still true
         self._config_problem: str | None = None
+        self._unlicensed: set[Event] = set()
         self._condition: Condition | None = None  # as last sent
         self._condition_due_at = self._key_due_at = 0.0
         self._tokens, self._refilled_at = float(_BURST), time.monotonic()
@@ -122,6 +146,11 @@ class ClusterReporter:
         self._told.append(announcements.steps_taken(card, policy, account))
         self._prompted.set()
 
+    def sampled(self, vgpus: Iterable[ActiveVgpu]) -> None:
+        if (events := announcements.unlicensed(vgpus)) != self._unlicensed:
+            self._unlicensed = events
+            self._prompted.set()
+
     def configured(self, problem: str | None) -> None:
         if problem != self._config_problem:
             self._config_problem = problem
@@ -131,7 +160,11 @@ class ClusterReporter:
         failures = 0
         while True:
             if not failures:
-                rest = _SECONDS_PER_EVENT if self._waiting or self._told else _HEARTBEAT
+                rest = (
+                    _SECONDS_PER_EVENT
+                    if self._waiting or self._told or self._unlicensed - self._standing
+                    else _HEARTBEAT
+                )
                 await self._prompted.sleep(min(rest, self._labels_every() or rest))
             await asyncio.sleep(backoff(failures, _GATHER, _MAX_RETRY))
             self._prompted.clear()
@@ -194,10 +227,12 @@ class ClusterReporter:
         standing = announcements.card_events(self._feedback.cards)
         if self._config_problem:
             standing.add(announcements.bad_config(self._config_problem, "The last good configuration stays in force"))
-        self._standing &= standing
-        for event in sorted(standing - self._standing)[: int(self._tokens)]:
-            await self._send(event)
-            self._standing.add(event)
+        self._standing &= standing | self._unlicensed
+        # Guests decide whether they have a licence, and must not use up the events that faults need.
+        for events, kept in ((standing, 0), (self._unlicensed, _KEPT_FOR_FAULTS)):
+            for event in sorted(events - self._standing, key=str)[: max(int(self._tokens) - kept, 0)]:
+                await self._send(event)
+                self._standing.add(event)
         while self._told and self._tokens > _KEPT_FOR_FAULTS:
             await self._send(self._told[0])
             self._told.popleft()

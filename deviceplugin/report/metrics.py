@@ -14,6 +14,7 @@ from deviceplugin import __version__
 from deviceplugin.api.status import Identity, SourceState
 from deviceplugin.cards.card import Cards
 from deviceplugin.holders.holder import Holder
+from deviceplugin.report.samples import Samples
 from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import printable
 
@@ -34,6 +35,7 @@ class View(NamedTuple):
     sources: Sequence[SourceState]
     xids: Mapping[tuple[str, int], int]
     counts: Mapping[str, Mapping[str, int]]
+    samples: Samples
 
 
 def _family(name: str, meaning: str, labels: str, rows: _Rows) -> Metric:
@@ -55,6 +57,7 @@ class _Scrape(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._devices()
+        yield from self._samples()
         yield from self._daemon()
 
     def _names(self, holder: Holder) -> tuple[str | None, ...]:
@@ -154,6 +157,28 @@ class _Scrape(Collector):
             (((card.address, *self._identity(card.known.shown_identity)), 1) for card in real if card.known),
         )
         yield _family("xids_total", "Xids seen, of any severity.", "gpu xid", self._view.xids.items())
+
+    def _samples(self) -> Iterator[Metric]:
+        gpus, labels, vgpus = self._view.samples.by_gpu.values(), "gpu device vgpu holder_namespace holder_vm", []
+        for own in self._view.samples.vgpus:
+            namespace, _, vm = self._names(own.holder) if own.holder else (None, None, None)
+            vgpus.append(((own.gpu, own.device, own.sample.instance, namespace, vm), own.sample))
+        temperatures = (((own.gpu,), own.celsius) for own in gpus if own.celsius is not None)
+        yield _family("gpu_temperature_celsius", "Of a GPU on NVIDIA's driver.", "gpu", temperatures)
+        power = (((own.gpu,), own.milliwatts / 1000) for own in gpus if own.milliwatts is not None)
+        yield _family("gpu_power_watts", "Of a GPU on NVIDIA's driver.", "gpu", power)
+        busy = (((*key, engine), percent / 100) for key, own in vgpus for engine, percent in own.utilization.items())
+        yield _family("vgpu_utilization_ratio", "Of an active vGPU.", f"{labels} engine", busy)
+        used = ((key, own.framebuffer_used) for key, own in vgpus if own.framebuffer_used is not None)
+        yield _family("vgpu_framebuffer_used_bytes", "Of an active vGPU.", labels, used)
+        sizes = ((key, own.framebuffer_size) for key, own in vgpus if own.framebuffer_size is not None)
+        yield _family("vgpu_framebuffer_bytes", "Of an active vGPU's type.", labels, sizes)
+        licensed = ((key, own.license == "licensed") for key, own in vgpus if "licensed" in own.license)
+        yield _family("vgpu_licensed", "1 or 0, once the guest's driver has said.", labels, licensed)
+        about = (((*key, own.license, own.guest_driver if self._trusted else None), 1) for key, own in vgpus)
+        yield _family(
+            "vgpu_info", "1 for each active vGPU, with its guest's word.", f"{labels} license guest_driver", about
+        )
 
     def _daemon(self) -> Iterator[Metric]:
         sources, registration = self._view.sources, self._view.registration

@@ -29,8 +29,10 @@ from deviceplugin.config.names import name_warnings
 from deviceplugin.config.values import digest
 from deviceplugin.health.finding import Finding
 from deviceplugin.holders.holder import Holder
+from deviceplugin.host.nvml.messages import Sample
 from deviceplugin.report.declared import declared_types
 from deviceplugin.report.rules import matched_rules
+from deviceplugin.report.samples import Samples
 from deviceplugin.text import code_of
 
 
@@ -41,6 +43,7 @@ def describe(
     registration: Mapping[str, str | None],
     sources: Iterable[SourceState],
     tasks: Iterable[TaskStatus] = (),
+    samples: Samples | None = None,
 ) -> Status:
     resources, real = [], [card for card in cards.by_address.values() if card.exists]
     for name, verdicts in by_resource(cards).items():
@@ -71,7 +74,7 @@ def describe(
         ],
         sources=list(sources),
         mdev_types=[MdevType(*pair) for pair in sorted(mdev_types)],
-        cards=list(map(_card, real)),
+        cards=[_card(card, samples.by_gpu.get(card.address) if samples else None) for card in real],
         tasks=list(tasks),
         holders_unknown=cards.holders.unknown,
         counts=counts(cards, state),
@@ -117,7 +120,7 @@ def _state_of(verdict: Verdict, cards: Cards) -> DeviceState:
     return DeviceState.UNSURE if cards.holders.unknown else DeviceState.FREE
 
 
-def _card(card: Card) -> CardStatus:
+def _card(card: Card, sample: Sample | None) -> CardStatus:
     held, known = card.devices.keys() & card.holders.by_device.keys(), card.known
     found = dict.fromkeys((*card.concerns, *(one for listed in card.findings.values() for one in listed)))
     return CardStatus(
@@ -133,6 +136,8 @@ def _card(card: Card) -> CardStatus:
         timestamp(known.missing_since) if known and known.missing_since else None,
         card.excluded,
         card.progress,
+        sample.driver if sample else None,
+        sample.ecc if sample else None,
     )
 
 

@@ -368,6 +368,83 @@ nvmlReturn_t nvmlVgpuTypeGetMaxInstancesPerGpuInstance(nvmlVgpuTypeMaxInstance_t
 	return asked->maxInstancePerGI ? NVML_SUCCESS : NVML_ERROR_FUNCTION_NOT_FOUND;
 }
 
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t gpu, nvmlTemperatureSensors_t sensor, unsigned *out) { return query(gpu, "celsius", out); }
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t gpu, unsigned *out) { return query(gpu, "milliwatts", out); }
+
+nvmlReturn_t nvmlDeviceGetEccMode(nvmlDevice_t gpu, nvmlEnableState_t *current, nvmlEnableState_t *pending)
+{
+	return query(gpu, "ecc", current) ?: query(gpu, "ecc", pending);
+}
+
+/* Each line of `active` is one of these, of the GPU that was last asked about. */
+enum { MAX_ACTIVE = 64, FIRST_INSTANCE = 3251634000 };
+static struct { char mdev[40]; unsigned percent, mebibytes; int license; char driver[80]; } active[MAX_ACTIVE];
+static unsigned active_count;
+#define ACTIVE(instance) active[((instance) - FIRST_INSTANCE) % MAX_ACTIVE]
+
+/* A call with no room is told how much it needs, unless there is nothing to tell. */
+static nvmlReturn_t count_active(unsigned *count, void *room)
+{
+	*count = active_count;
+	return room || !active_count ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+nvmlReturn_t nvmlDeviceGetActiveVgpus(nvmlDevice_t gpu, unsigned *count, nvmlVgpuInstance_t *instances)
+{
+	FILE *file = control(gpu->address, "active", "r");
+
+	if (!file)
+		return NVML_ERROR_NOT_SUPPORTED;
+	for (active_count = 0; active_count < MAX_ACTIVE; active_count++) {
+		typeof(*active) *own = &active[active_count];
+
+		if (fscanf(file, "%39s %u %u %d %79[^\n]", own->mdev, &own->percent, &own->mebibytes, &own->license, own->driver) != 5)
+			break;
+		if (instances)
+			instances[active_count] = FIRST_INSTANCE + active_count;
+	}
+	fclose(file);
+	return count_active(count, instances);
+}
+
+nvmlReturn_t nvmlDeviceGetVgpuUtilization(nvmlDevice_t gpu, unsigned long long since, nvmlValueType_t *type, unsigned *count,
+	nvmlVgpuInstanceUtilizationSample_t *samples)
+{
+	*type = NVML_VALUE_TYPE_UNSIGNED_INT;
+	for (unsigned i = 0; samples && i < active_count; i++)
+		samples[i] = (nvmlVgpuInstanceUtilizationSample_t){ FIRST_INSTANCE + i, since + 1, .smUtil.uiVal = active[i].percent };
+	return setting(gpu->address, "utilization", NVML_SUCCESS) ?: count_active(count, samples);
+}
+
+/* That a vGPU on a VF answers NOT_SUPPORTED is a guess. */
+nvmlReturn_t nvmlVgpuInstanceGetMdevUUID(nvmlVgpuInstance_t instance, char *uuid, unsigned size)
+{
+	snprintf(uuid, size, "%s", ACTIVE(instance).mdev);
+	return *uuid == '-' ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlVgpuInstanceGetVmDriverVersion(nvmlVgpuInstance_t instance, char *version, unsigned size)
+{
+	snprintf(version, size, "%s", ACTIVE(instance).license < 0 ? "Not Available" : ACTIVE(instance).driver);
+	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlVgpuInstanceGetLicenseInfo_v2(nvmlVgpuInstance_t instance, nvmlVgpuLicenseInfo_t *info)
+{
+	info->currentState = ACTIVE(instance).license;
+	info->isLicensed = info->currentState == NVML_GRID_LICENSE_STATE_LICENSED;
+	return ACTIVE(instance).license < 0 ? NVML_ERROR_DRIVER_NOT_LOADED : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlVgpuInstanceGetFbUsage(nvmlVgpuInstance_t instance, unsigned long long *bytes)
+{
+	return *bytes = (unsigned long long)ACTIVE(instance).mebibytes << 20, NVML_SUCCESS;
+}
+
+/* Every active vGPU is of one type, with 2 GiB. */
+nvmlReturn_t nvmlVgpuInstanceGetType(nvmlVgpuInstance_t instance, nvmlVgpuTypeId_t *type) { return *type = 231, NVML_SUCCESS; }
+nvmlReturn_t nvmlVgpuTypeGetFramebufferSize(nvmlVgpuTypeId_t type, unsigned long long *bytes) { return *bytes = 2ULL << 30, NVML_SUCCESS; }
+
 nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set)
 {
 	*set = (nvmlEventSet_t)(events = control("", "events", "a+"));

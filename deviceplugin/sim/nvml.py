@@ -4,6 +4,7 @@ import subprocess
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 from deviceplugin.host.nvml.library import NAME, OPERATOR_DRIVER_ROOT
 from deviceplugin.sim.hardware import NVIDIA, SimError, most_of, per_instance, profile_of, slices_of
@@ -23,7 +24,7 @@ GPU_KEYS = (
         "retirement-pending",
     ),
     *("retired-pages", "ecc-uncorrectable", "clock-reasons", "mig", "mig-next", "mig-instances", "vgpu-type"),
-    *("serial", "mig-status"),
+    *("serial", "mig-status", "celsius", "milliwatts", "ecc"),
 )
 _HEADER_PACKAGE = "nvidia-nvml-dev"
 _WHOLE_GPU = 0xFFFFFFFF
@@ -40,6 +41,14 @@ def _header() -> Path:
     except metadata.PackageNotFoundError:
         raise SimError(f"the stand-in NVML needs NVIDIA's header: pip install {_HEADER_PACKAGE}") from None
     return Path(str(header.locate()))
+
+
+class ActiveVgpu(NamedTuple):
+    mdev: str = "-"  # for a vGPU on a VF
+    percent: int = 0
+    mebibytes_used: int = 0
+    license_state: int = 5  # licensed; -1 for a guest with no driver
+    guest_driver: str = "570.45.04"
 
 
 class FakeNvml:
@@ -76,6 +85,11 @@ class FakeNvml:
         self.set(gpu, "mixed", 0)
         if any(map(slices_of, types.values())):
             self.set(gpu, "mig", 0)
+
+    def activate(self, gpu: str, *vgpus: ActiveVgpu) -> None:
+        """These are the GPU's vGPUs that a VM has open."""
+        lines = (" ".join(map(str, vgpu)) for vgpu in vgpus)
+        write(self._controls / f"{gpu}.active", "\n".join(lines).encode(errors="surrogateescape") + b"\n")
 
     def raise_xid(self, gpu: str, xid: int, instance: int | None = None) -> None:
         with (self._controls / "events").open("a") as events:

@@ -50,6 +50,10 @@ monitoring: false
 podMonitorLabels: {}
 ruleLabels: {}
 
+# A Deployment that restarts the VMs whose GPUs have failed, if they have opted in; see docs/evacuation.md.
+evacuation: false
+evacuationLimits: {faultLasts: 2m, maxAtOnce: 2, tries: 3, maxFailingNodes: 2, round: 30s}
+
 nodeSelector: {}
 affinity: {}
 tolerations:

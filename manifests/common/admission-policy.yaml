@@ -17,6 +17,8 @@ spec:
     - name: is-the-plugin
       # In any namespace and with any affix, because kustomize moves and renames the account but not this text.
       expression: request.userInfo.username.matches("^system:serviceaccount:[^:]+:.*kubevirt-gpu-plugin")
+    - name: is-not-the-evacuator
+      expression: '!request.userInfo.username.endsWith("-evacuator")'
   variables:
     - name: ownNode
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
@@ -34,12 +36,12 @@ spec:
         ) &&
         object.status.?conditions.orValue([]).filter(c, c.type != "GPUDevicesHealthy") ==
         oldObject.status.?conditions.orValue([]).filter(c, c.type != "GPUDevicesHealthy"))
-    - message: the plugin may write only its own events, about its own Node or a pod
+    - message: the plugin may write only its own events, about its own Node, a pod or a VMI
       expression: |-
         variables.isNode || [object, oldObject].all(event, event == null || (
           event.?source.?component.orValue("") == "kubevirt-gpu-plugin" &&
           event.?source.?host.orValue("-") == variables.ownNode &&
-          (event.involvedObject.kind == "Pod" ||
+          (event.involvedObject.kind in ["Pod", "VirtualMachineInstance"] ||
            (event.involvedObject.kind == "Node" && event.involvedObject.name == variables.ownNode))))
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -59,7 +61,12 @@ spec:
       expression: request.userInfo.username.matches("^system:serviceaccount:[^:]+:.*kubevirt-gpu-plugin")
   validations:
     - message: the plugin may change only its own pod
-      expression: object.metadata.uid == request.userInfo.?extra[?"authentication.kubernetes.io/pod-uid"][?0].orValue("")
+      # A dry run of a patch is how it learns the name and UID of a VMI on its own node.
+      expression: |-
+        object.metadata.uid == request.userInfo.?extra[?"authentication.kubernetes.io/pod-uid"][?0].orValue("") || (
+          request.dryRun && oldObject.metadata.?labels[?"kubevirt.io/created-by"].hasValue() &&
+          oldObject.spec.?nodeName.orValue("-") ==
+            request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue(""))
     - message: the plugin may change only its read key
       expression: |-
         object.status == oldObject.status &&

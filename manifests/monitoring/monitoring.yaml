@@ -30,7 +30,13 @@ data:
         {"id": 7, "type": "table", "title": "Reduced coverage", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 32, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, source) (deviceplugin_source_state{node=~\"$node\", state=\"reduced\"})", "format": "table", "instant": true}]},
         {"id": 8, "type": "timeseries", "title": "Repairs in an hour", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 32, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "sum by (outcome) (increase(deviceplugin_repairs_total{node=~\"$node\"}[1h]))", "legendFormat": "{{outcome}}"}], "fieldConfig": {"defaults": {"unit": "short"}, "overrides": []}},
         {"id": 9, "type": "timeseries", "title": "RPC time, 99th percentile", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 40, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "histogram_quantile(0.99, sum by (le, method) (rate(deviceplugin_rpc_duration_seconds_bucket{node=~\"$node\"}[10m])))", "legendFormat": "{{method}}"}], "fieldConfig": {"defaults": {"unit": "s"}, "overrides": []}},
-        {"id": 10, "type": "timeseries", "title": "Scan time, 99th percentile", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 40, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "histogram_quantile(0.99, sum by (le, trigger) (rate(deviceplugin_scan_duration_seconds_bucket{node=~\"$node\"}[10m])))", "legendFormat": "{{trigger}}"}], "fieldConfig": {"defaults": {"unit": "s"}, "overrides": []}}
+        {"id": 10, "type": "timeseries", "title": "Scan time, 99th percentile", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 40, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "histogram_quantile(0.99, sum by (le, trigger) (rate(deviceplugin_scan_duration_seconds_bucket{node=~\"$node\"}[10m])))", "legendFormat": "{{trigger}}"}], "fieldConfig": {"defaults": {"unit": "s"}, "overrides": []}},
+        {"id": 13, "type": "timeseries", "title": "vGPU utilisation", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 48, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, gpu, vgpu, holder_namespace, holder_vm) (deviceplugin_vgpu_utilization_ratio{node=~\"$node\",engine=\"sm\"})", "legendFormat": "{{holder_namespace}}/{{holder_vm}} {{node}} {{gpu}} {{vgpu}}"}], "fieldConfig": {"defaults": {"unit": "percentunit"}, "overrides": []}},
+        {"id": 14, "type": "timeseries", "title": "vGPU framebuffer in use", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 48, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, gpu, vgpu, holder_namespace, holder_vm) (deviceplugin_vgpu_framebuffer_used_bytes{node=~\"$node\"})", "legendFormat": "{{holder_namespace}}/{{holder_vm}} {{node}} {{gpu}} {{vgpu}}"}], "fieldConfig": {"defaults": {"unit": "bytes"}, "overrides": []}},
+        {"id": 15, "type": "table", "title": "vGPU licences and guest drivers", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 56, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, gpu, device, holder_namespace, holder_vm, license, guest_driver) (deviceplugin_vgpu_info{node=~\"$node\"})", "format": "table", "instant": true}]},
+        {"id": 16, "type": "table", "title": "GPU-hours by namespace, in 30 days", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 56, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "sum by (holder_namespace, resource) (sum_over_time(deviceplugin_device_holder{node=~\"$node\",source=~\"pod-resources|dra\"}[30d:5m])) / 12", "format": "table", "instant": true}]},
+        {"id": 17, "type": "timeseries", "title": "GPU temperature", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 0, "y": 64, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, gpu) (deviceplugin_gpu_temperature_celsius{node=~\"$node\"})", "legendFormat": "{{node}} {{gpu}}"}], "fieldConfig": {"defaults": {"unit": "celsius"}, "overrides": []}},
+        {"id": 18, "type": "timeseries", "title": "GPU power", "datasource": {"type": "prometheus", "uid": "${datasource}"}, "gridPos": {"x": 12, "y": 64, "w": 12, "h": 8}, "targets": [{"refId": "A", "expr": "max by (node, gpu) (deviceplugin_gpu_power_watts{node=~\"$node\"})", "legendFormat": "{{node}} {{gpu}}"}], "fieldConfig": {"defaults": {"unit": "watt"}, "overrides": []}}
       ]
     }
 ---
@@ -152,6 +158,24 @@ spec:
               {{- range query (printf "group by (holder_namespace, holder_vm) (deviceplugin_device_holder{node='%s',gpu='%s',holder_vm!=''})" $labels.node $labels.gpu) }}
               VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
             runbook: docs/runbooks.md#replacing-a-card
+        - alert: GPUUnlicensed
+          expr: min by (node, gpu, device, holder_namespace, holder_vm) (deviceplugin_vgpu_licensed) == 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "A vGPU of {{ $labels.gpu }} on {{ $labels.node }} has no licence"
+            description: >-
+              NVIDIA slows an unlicensed vGPU down.
+              {{- if $labels.holder_vm }} VM {{ $labels.holder_namespace }}/{{ $labels.holder_vm }} has it.{{ end }}
+            runbook: docs/runbooks.md#a-vgpu-has-no-licence
+        - alert: GPUEvacuationStopped
+          expr: max(deviceplugin_evacuation_stopped) == 1 or max(time() - deviceplugin_evacuation_last_round_seconds) > 900
+          labels: {severity: critical}
+          annotations:
+            summary: "VMs are no longer moved off failed GPUs"
+            description: >-
+              The evacuator has stopped because GPUs failed on many nodes at once, or it cannot finish a round.
+            runbook: docs/runbooks.md#evacuation-has-stopped
         - alert: GPUResourceNotRegistered
           expr: min by (node, resource) (deviceplugin_resource_registered) == 0
           for: 5m

@@ -131,3 +131,26 @@ tests:
               summary: "Card g1 on n has waited a day for its change"
               description: "Card g1 on n differs from its rule, and has waited for over a day. No VM is known to hold it."
               runbook: docs/runbooks.md#a-rollout-has-stalled
+  - interval: 1m
+    input_series:
+      - {series: 'deviceplugin_vgpu_licensed{node="n",gpu="g1",device="a",holder_namespace="ns",holder_vm="db"}', values: 0+0x20}
+      - {series: 'deviceplugin_vgpu_licensed{node="n",gpu="g1",device="b"}', values: 0+0x5 1+0x15}
+      - {series: deviceplugin_evacuation_stopped, values: 0+0x5 1+0x15}
+    alert_rule_test:
+      - alertname: GPUUnlicensed
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {node: "n", gpu: g1, device: a, holder_namespace: ns, holder_vm: db, severity: warning}
+            exp_annotations:
+              summary: "A vGPU of g1 on n has no licence"
+              description: "NVIDIA slows an unlicensed vGPU down. VM ns/db has it."
+              runbook: docs/runbooks.md#a-vgpu-has-no-licence
+      - {alertname: GPUEvacuationStopped, eval_time: 4m, exp_alerts: []}
+      - alertname: GPUEvacuationStopped
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "VMs are no longer moved off failed GPUs"
+              description: "The evacuator has stopped because GPUs failed on many nodes at once, or it cannot finish a round."
+              runbook: docs/runbooks.md#evacuation-has-stopped

@@ -203,3 +203,14 @@ def test_only_the_privileged_pod_has_a_right_to_leases():
     found = rendered("{privileged: true, config: {provision: on, rollout: {maxCards: 5}}}")
     assert {("Role", f"{NAME}-rollout"), ("ValidatingAdmissionPolicyBinding", f"{NAME}-rollout")} <= found.keys()
     assert load.parse(found["ConfigMap", NAME]["data"]["config.yaml"]).rollout.max_cards == 5
+
+
+def test_only_the_evacuator_may_restart_a_vm_and_only_when_it_is_turned_on():
+    assert "virtualmachines" not in helm("privileged: true").stdout
+    found = rendered("{evacuation: true, evacuationLimits: {faultLasts: 90}}")
+    assert [name for (_, name), own in found.items() if "virtualmachines" in str(own)] == [f"{NAME}-evacuator"]
+    assert [own["name"] for own in found["ClusterRoleBinding", f"{NAME}-evacuator"]["subjects"]] == [
+        f"{NAME}-evacuator"
+    ]
+    assert "--fault-lasts=90" in str(found["Deployment", f"{NAME}-evacuator"])
+    assert "needs kubeApi" in helm("{evacuation: true, kubeApi: false}").stderr

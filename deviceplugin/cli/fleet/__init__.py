@@ -4,14 +4,27 @@ import click
 
 from deviceplugin.cli.fleet import aimed, views
 from deviceplugin.cli.fleet.doctor import doctor as _doctor
+from deviceplugin.cli.fleet.evacuate import evacuate as _evacuate
 from deviceplugin.cli.fleet.kubevirt_config import kubevirt_config as _kubevirt_config
 from deviceplugin.cli.fleet.plan import plan as _plan
 from deviceplugin.cli.fleet.rollout import rollout as _rollout
 from deviceplugin.cli.fleet.session import Session, fleet_options
+from deviceplugin.cli.fleet.why import why as _why
 
 
 @click.group(
-    commands=[views.nodes, views.cards, views.holders, _doctor, _plan, _rollout, _kubevirt_config, *aimed.COMMANDS],
+    commands=[
+        views.nodes,
+        views.cards,
+        views.holders,
+        _doctor,
+        _plan,
+        _rollout,
+        _evacuate,
+        _why,
+        _kubevirt_config,
+        *aimed.COMMANDS,
+    ],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

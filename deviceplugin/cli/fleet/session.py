@@ -42,9 +42,12 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(*names, **{"expose_value": False, "callback": _keep, **settings})
 
 
-def fleet_options(by_device: bool = False, formats: Sequence[str] = ("text", "json")) -> Callable[[F], F]:
+def fleet_options(
+    by_device: bool = False, formats: Sequence[str] = ("text", "json"), by_node: bool = True, by_namespace: bool = False
+) -> Callable[[F], F]:
     """A command has only the flags that it acts on: `by_device` are those that choose devices."""
-    options: list[Callable[[F], F]] = [
+    options: list[Callable[[F], F]] = [_option("--namespace", "-n", help="The VM's.")] if by_namespace else []
+    options += by_node * [
         _option("--selector", "-l", help="Only the nodes with these labels, as for kubectl."),
         _option("--node", multiple=True, help="Only this node. It can be a pattern, and be repeated."),
     ]
@@ -103,12 +106,12 @@ class Session:
     def kubectl(self) -> Kubectl:
         return Kubectl(self._flags)
 
-    def run(self, work: Callable[[Api], Awaitable[_T]]) -> _T:
+    def run(self, work: Callable[[Api], Awaitable[_T]], may_write: bool = False) -> _T:
         async def connected() -> _T:
             # The proxy reads the cluster as the user, so it must end with us, as on a CI job's timeout.
             for number in (signal.SIGTERM, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, end, number, asyncio.current_task())
-            async with self.kubectl.api() as api:
+            async with self.kubectl.api(may_write) as api:
                 return await work(api)
 
         def end(number: int, task: asyncio.Task[Any] | None) -> None:
@@ -131,6 +134,11 @@ class Session:
 
     async def answers(self, api: Api) -> list[Answer]:
         return await poll(self.kubectl, api, await self.members(api), self.status_deadline, self.progress)
+
+    async def everyones_answers(self, api: Api) -> list[Answer]:
+        """Whichever nodes were chosen."""
+        members = await find_members(api, Choice(plugin_namespace=self.choice.plugin_namespace))
+        return await poll(self.kubectl, api, members, self.status_deadline, self.progress)
 
     @staticmethod
     def progress(done: int, of: int) -> None:

@@ -41,8 +41,14 @@ def summary() -> None:
     found = attention.from_statuses(answers, session.filter)
     groups = attention.grouped((*attention.unreached(answers), *found, *attention.dead_rules(answers, rules)))
     if session.output != "json":
-        print_table(f"RESOURCE NODES {_STATES}", ((row.name, row.nodes, *row.counts.values()) for row in rows))
-        click.echo("\nNeeds attention" if groups else "\nNothing needs attention.")
+        print_table(
+            f"RESOURCE NODES {_STATES} FITS", ((row.name, row.nodes, *row.counts.values(), row.fits) for row in rows)
+        )
+        if session.filter.vm and not rows:
+            click.echo("\nNo such VM holds a device. If it does not start, ask kubectl gpus why VM.")
+        elif not groups:
+            click.echo("\nNothing needs attention.")
+        click.echo("\nNeeds attention\n" * bool(groups), nl=False)
         print_groups(groups)
     finish(session, answers, {"resources": rows, "attention": groups})
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 
 from deviceplugin.host.helper import Helper, HelperError
-from deviceplugin.host.nvml.messages import NO_PERMISSION, Begin, Message, Reading, Unusable
+from deviceplugin.host.nvml.messages import NO_PERMISSION, Begin, Message, Reading, Sample, Unusable
 from deviceplugin.text import Coded
 
 _ABOUT_THE_GPU = ("answered", "lost", "reset-required")
@@ -25,6 +25,7 @@ async def poll(
     gpus: Sequence[str],
     deadline: float,
     on_reading: Callable[[Reading], None],
+    on_sample: Callable[[Sample], None] = lambda _: None,
 ) -> str | None:
     """Reads each GPU. Returns why NVML could not be used, if so.
 
@@ -37,7 +38,7 @@ async def poll(
         if reading.outcome != "not-found":
             on_reading(reading)
 
-    problem = await _poll_each(helper, library, gpus, deadline, take)
+    problem = await _poll_each(helper, library, gpus, deadline, take, on_sample)
     works = any(reading.outcome in _ABOUT_THE_GPU for reading in readings)
     for reading in readings:
         # If NVML finds no GPU at all, the fault may be NVML's.
@@ -49,7 +50,12 @@ async def poll(
 
 
 async def _poll_each(
-    helper: Helper, library: Path, gpus: Sequence[str], deadline: float, on_reading: Callable[[Reading], None]
+    helper: Helper,
+    library: Path,
+    gpus: Sequence[str],
+    deadline: float,
+    on_reading: Callable[[Reading], None],
+    on_sample: Callable[[Sample], None],
 ) -> str | None:
     waiting = list(gpus)
     while waiting:
@@ -65,10 +71,12 @@ async def _poll_each(
                         current = None
                         waiting.remove(message.gpu)
                         on_reading(message)
+                    elif isinstance(message, Sample):
+                        on_sample(message)
             break
         except HelperError as error:
             if current is None:
-                return f"the NVML helper {error}"
+                return f"the NVML helper {error}" if waiting else None
             waiting.remove(current)
             on_reading(Reading(current, "no-answer", f"the NVML helper {error}"))
     return None

@@ -6,6 +6,7 @@ python -m deviceplugin.host.nvml.helper poll|listen LIBRARY GPU...
 import time
 from collections.abc import Callable
 
+import msgspec
 import pynvml as nvml
 
 from deviceplugin.host import child
@@ -17,6 +18,7 @@ from deviceplugin.host.nvml.messages import (
     Listening,
     Message,
     Reading,
+    Sample,
     Unusable,
     XidEvent,
 )
@@ -33,6 +35,8 @@ def _poll(say: _Say, gpus: list[str]) -> None:
     for gpu in gpus:
         say(Begin(gpu))
         say(Reading(gpu, began=time.monotonic(), **queries.examine(gpu)))
+    for gpu in gpus:  # afterwards, so that one that hangs costs no check of health
+        say(msgspec.convert({"gpu": gpu, **queries.sample(gpu)}, Sample))
 
 
 def _listen(say: _Say, gpus: list[str]) -> None:

@@ -42,7 +42,49 @@ class Reading(Struct, tag=True):
     mig_instances: int | None = None
     vgpu_types: dict[int, str] = {}
     began: float | None = None  # on the monotonic clock, which all processes share
-    identity: dict[str, str | None] = {}  # by the fields of model.Identity
+    identity: dict[str, str | None] = {}  # by the fields of Identity
+
+
+# As NVML numbers them.
+_LICENSE_STATES = (
+    "unknown",
+    "uninitialized",
+    "unlicensed-unrestricted",
+    "unlicensed-restricted",
+    "unlicensed",
+    "licensed",
+)
+
+
+class VgpuSample(Struct):
+    """Of one active vGPU. The licence and the driver's version are its guest's word."""
+
+    instance: int
+    mdev: str | None = None
+    utilization: dict[str, int] = {}  # in percent, by engine
+    framebuffer_used: int | None = None
+    framebuffer_size: int | None = None
+    license_state: int | None = None
+    guest_driver: str | None = None
+
+    @property
+    def license(self) -> str:
+        return dict(enumerate(_LICENSE_STATES)).get(self.license_state or 0, "unknown")
+
+    @property
+    def is_slowed(self) -> bool:
+        return self.license in ("unlicensed-restricted", "unlicensed")
+
+
+class Sample(Struct, tag=True):
+    """What is measured of one GPU. It never decides anything."""
+
+    gpu: str
+    celsius: int | None = None
+    milliwatts: int | None = None
+    driver: str | None = None
+    ecc: bool | None = None
+    vgpus: list[VgpuSample] = []
 
 
 class Listening(Struct, tag=True):
@@ -55,4 +97,4 @@ class XidEvent(Struct, tag=True):
     instance: int | None
 
 
-Message = Unusable | Begin | Reading | Listening | XidEvent
+Message = Unusable | Begin | Reading | Sample | Listening | XidEvent

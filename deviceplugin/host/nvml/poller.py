@@ -8,7 +8,7 @@ from typing import NamedTuple
 from deviceplugin.api.status import SourceState
 from deviceplugin.host.nvml import client
 from deviceplugin.host.nvml.library import NAME, find_library
-from deviceplugin.host.nvml.messages import Reading
+from deviceplugin.host.nvml.messages import Reading, Sample
 from deviceplugin.tasks import Prompt
 from deviceplugin.text import code_of
 
@@ -34,9 +34,12 @@ class NvmlUse(NamedTuple):
 class Poller:
     """Polls each interval, and sooner when prompted or in doubt."""
 
-    def __init__(self, state_dir: Path, on_reading: Callable[[Reading], None]) -> None:
+    def __init__(
+        self, state_dir: Path, on_reading: Callable[[Reading], None], on_samples: Callable[[list[Sample]], None]
+    ) -> None:
         self.helper = client.nvml_helper(state_dir, "poll")
         self._on_reading = on_reading
+        self._on_samples = on_samples
         self._prompted = Prompt()
         self._outcomes: dict[str, str] = {}
         self._doubt = False
@@ -52,10 +55,12 @@ class Poller:
             library = use.library()
             # Last time's culprits go last, in case they leave the helper stuck for good.
             gpus = sorted(use.gpus, key=lambda gpu: self._outcomes.get(gpu) == "no-answer")
+            samples: list[Sample] = []
             if library:
-                problem = await client.poll(self.helper, library, gpus, use.deadline, self._take)
+                problem = await client.poll(self.helper, library, gpus, use.deadline, self._take, samples.append)
             else:
                 problem = use.no_library()
+            self._on_samples(samples)
             detail = f"{problem}; memory, MIG and recovery checks are not made" if problem else ""
             self.source_state = SourceState("nvml", "reduced" if problem else "working", detail, code_of(problem))
             # Even a storm of prompts leaves the driver alone for a while.

@@ -4,6 +4,8 @@
 """
 
 import ctypes
+import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +29,9 @@ _HW_SLOWDOWN = 0x08 | 0x40 | 0x80  # general, thermal, power brake
 _ABSENT = (nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_ERROR_GPU_NOT_FOUND)
 _WHOLE_GPU = 0xFFFFFFFF
 _MAX_INSTANCES = 64
+_SAMPLED_OVER = 10.0
+_ENGINES = ("sm", "mem", "enc", "dec")
+_GUEST_DRIVER = re.compile(r"[0-9]{1,4}(\.[0-9]{1,3}){1,3}")  # a guest can say anything
 
 _Facts = dict[str, Any]
 
@@ -143,6 +148,52 @@ def examine(gpu: str) -> _Facts:
         else:
             reading["outcome"] = "no-handle" if error.value in _BROKEN else "no-answer"
     return reading
+
+
+def _measure(call: Callable[..., Any], *arguments: object) -> Any:
+    """No error here says anything of the GPU. DRIVER_NOT_LOADED, for one, is about the guest's driver."""
+    try:
+        return call(*arguments)
+    except (nvml.NVMLError, UnicodeError):
+        return None
+
+
+def sample(gpu: str) -> _Facts:
+    """The fields of a Sample."""
+    handle = _measure(handle_of, gpu)
+    if handle is None:
+        return {}
+    active, ecc = _measure(nvml.nvmlDeviceGetActiveVgpus, handle), _measure(nvml.nvmlDeviceGetEccMode, handle)
+    since = int((time.time() - _SAMPLED_OVER) * 1e6)
+    uses = (_measure(nvml.nvmlDeviceGetVgpuUtilization, handle, since) if active else None) or ()
+    latest = {use.vgpuInstance: use for use in sorted(uses, key=lambda use: use.timeStamp)}
+    sizes: dict[int, Any] = {}
+    return {
+        "celsius": _measure(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU),
+        "milliwatts": _measure(nvml.nvmlDeviceGetPowerUsage, handle),
+        "driver": _measure(nvml.nvmlSystemGetDriverVersion),
+        "ecc": ecc and bool(ecc[0]),
+        "vgpus": [_sample_of_vgpu(instance, latest.get(instance), sizes) for instance in active or ()],
+    }
+
+
+def _sample_of_vgpu(instance: int, use: Any, sizes: dict[int, Any]) -> _Facts:
+    kind, license_info = (
+        _measure(nvml.nvmlVgpuInstanceGetType, instance),
+        _measure(nvml.nvmlVgpuInstanceGetLicenseInfo_v2, instance),
+    )
+    if kind is not None and kind not in sizes:
+        sizes[kind] = _measure(nvml.nvmlVgpuTypeGetFramebufferSize, kind)
+    version = _GUEST_DRIVER.fullmatch(_measure(nvml.nvmlVgpuInstanceGetVmDriverVersion, instance) or "")
+    return {
+        "instance": instance,
+        "mdev": _measure(nvml.nvmlVgpuInstanceGetMdevUUID, instance),
+        "utilization": {engine: getattr(use, f"{engine}Util").uiVal for engine in _ENGINES if use},
+        "framebuffer_used": _measure(nvml.nvmlVgpuInstanceGetFbUsage, instance),
+        "framebuffer_size": sizes.get(kind),
+        "license_state": license_info and license_info.currentState,
+        "guest_driver": version and version[0],
+    }
 
 
 class XidEvents:

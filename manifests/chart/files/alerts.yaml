@@ -93,6 +93,24 @@ groups:
             {{- range query (printf "group by (holder_namespace, holder_vm) (deviceplugin_device_holder{node='%s',gpu='%s',holder_vm!=''})" $labels.node $labels.gpu) }}
             VM {{ .Labels.holder_namespace }}/{{ .Labels.holder_vm }} holds it.{{ else }} No VM is known to hold it.{{ end }}
           runbook: docs/runbooks.md#replacing-a-card
+      - alert: GPUUnlicensed
+        expr: min by (node, gpu, device, holder_namespace, holder_vm) (deviceplugin_vgpu_licensed) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A vGPU of {{ $labels.gpu }} on {{ $labels.node }} has no licence"
+          description: >-
+            NVIDIA slows an unlicensed vGPU down.
+            {{- if $labels.holder_vm }} VM {{ $labels.holder_namespace }}/{{ $labels.holder_vm }} has it.{{ end }}
+          runbook: docs/runbooks.md#a-vgpu-has-no-licence
+      - alert: GPUEvacuationStopped
+        expr: max(deviceplugin_evacuation_stopped) == 1 or max(time() - deviceplugin_evacuation_last_round_seconds) > 900
+        labels: {severity: critical}
+        annotations:
+          summary: "VMs are no longer moved off failed GPUs"
+          description: >-
+            The evacuator has stopped because GPUs failed on many nodes at once, or it cannot finish a round.
+          runbook: docs/runbooks.md#evacuation-has-stopped
       - alert: GPUResourceNotRegistered
         expr: min by (node, resource) (deviceplugin_resource_registered) == 0
         for: 5m

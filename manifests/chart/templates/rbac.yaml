@@ -16,6 +16,12 @@ rules:
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
+  {{- if include "on" .Values.admissionPolicy }}
+  # The policy allows only dry runs, on the VMs' pods of its own node.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

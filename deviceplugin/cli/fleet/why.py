@@ -1,0 +1,32 @@
+"""The `fleet why` command."""
+
+import click
+
+from deviceplugin.api.results import Result
+from deviceplugin.cli.fleet.session import Session, fleet_options
+from deviceplugin.cli.output import finish_with
+from deviceplugin.fleet.kubectl import Api
+from deviceplugin.fleet.why import explain
+from deviceplugin.kubevirt.objects import Vm
+
+
+@click.command()
+@click.argument("vm")
+@fleet_options(by_node=False, by_namespace=True)
+def why(vm: str) -> None:
+    """Explain why VM, or NAMESPACE/VM, does not start.
+
+    With only a tenant's rights it says what it can. Exit status: 1 if it found a cause, or else 3 if
+    something could not be checked.
+    """
+    session = Session()
+
+    async def work(api: Api) -> list[Result]:
+        namespace, _, name = vm.strip().rpartition("/")
+        namespace = session.filter.namespace if namespace in ("", "vm", "vmi") else namespace
+        if not namespace:
+            asked = ["config", "view", "--minify", "-o", "jsonpath={..namespace}"]
+            namespace = (await session.kubectl.call(asked, session.exec_deadline)).output.decode(errors="replace")
+        return await explain(api, Vm(namespace.strip() or "default", name), session.everyones_answers)
+
+    finish_with(session.run(work), session.output)

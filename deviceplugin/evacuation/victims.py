@@ -1,0 +1,97 @@
+"""Which pods the nodes say are on a bad GPU, and which VMs the API server confirms those to be."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from deviceplugin.api import reasons
+from deviceplugin.api.reasons import REASONS, Nature, Severity
+from deviceplugin.api.status import DeviceStatus
+from deviceplugin.fleet.kubectl import Api, Json
+from deviceplugin.fleet.poll import Answer
+from deviceplugin.fleet.views import answered
+from deviceplugin.kubevirt.objects import VMI_NAME, VMI_UID, Vm, at, path_of
+
+_TO_BE_EMPTIED = (reasons.CORDONED, reasons.PROVISIONING, reasons.CHANGING_SIDES)
+
+Chooser = Callable[[str, str, DeviceStatus], bool]  # of a node, a resource and a device
+
+
+class LeftAlone(Exception):
+    """Why, in words that may be shown to the VM's tenant."""
+
+
+class Suspect(NamedTuple):
+    """A pod, by its node's word."""
+
+    node: str
+    namespace: str
+    pod: str
+    fault: str
+    has_failed: bool
+    is_in_the_way: bool  # of planned work
+    is_certain: bool
+    needs: Counter[str]  # by resource: all that it holds
+    loses: Counter[str]  # those of them that it would not get again
+
+
+class Victim(NamedTuple):
+    suspect: Suspect
+    vm: Vm
+    pod: Json
+    instance: Json
+    machine: Json | None  # None for a bare VMI
+
+
+def failure_of(device: DeviceStatus) -> str | None:
+    """Only a fault that has cost its VM the GPU. An unreadable file, for one, may have cost it nothing."""
+    for found in device.findings:
+        is_hardware = found.reason in REASONS and REASONS[found.reason].nature is Nature.HARDWARE
+        if found.severity is Severity.UNHEALTHY and (is_hardware or found.reason in (reasons.GONE, reasons.UNBOUND)):
+            return found.reason
+    return None
+
+
+def suspects(answers: Sequence[Answer], is_chosen: Chooser, empties: bool) -> Iterator[Suspect]:
+    """With `empties`, also those on a cordoned or draining card."""
+    for node, status in answered(answers):
+        by_pod: dict[tuple[str, str], list[tuple[str, DeviceStatus]]] = {}
+        for resource in status.resources:
+            for device in resource.devices:
+                if (holder := device.holder) and holder.namespace and holder.pod:
+                    by_pod.setdefault((holder.namespace, holder.pod), []).append((resource.name, device))
+        for pod, held in sorted(by_pod.items()):
+            chosen = [device for resource, device in held if is_chosen(node, resource, device)]
+            failed = [(device, reason) for device in chosen if (reason := failure_of(device))]
+            told = [(device, found) for device in chosen for found in device.findings]
+            planned = [(device, found.reason) for device, found in told if empties and found.reason in _TO_BE_EMPTIED]
+            if causes := failed or planned or [(device, found.reason) for device, found in told if found.gravity]:
+                device, reason = causes[0]
+                needs, loses = Counter(name for name, _ in held), Counter(name for name, own in held if _is_lost(own))
+                is_certain = not (device.holder and device.holder.may_be_stale)
+                yield Suspect(
+                    node, *pod, f"{reason} on {device.id}", bool(failed), bool(planned), is_certain, needs, loses
+                )
+
+
+def _is_lost(device: DeviceStatus) -> bool:
+    """A precaution spares a device only while it is held."""
+    codes = (found.reason for found in device.findings if found.reason in REASONS)
+    return not device.healthy or device.kept_name or any(REASONS[code].nature is Nature.PRECAUTION for code in codes)
+
+
+async def confirm(api: Api, suspect: Suspect) -> Victim:
+    """A node's word counts only for a VM that the API server places on it. Raises LeftAlone or ClusterError."""
+    pod = await api.find(path_of("", suspect.namespace, "pods", suspect.pod))
+    if pod is None or at(pod, "spec", "nodeName") != suspect.node:
+        raise LeftAlone(f"the API server has no such pod on {suspect.node}")
+    name, uid = at(pod, "metadata", "annotations", VMI_NAME), at(pod, "metadata", "labels", VMI_UID)
+    instance = await api.find((vm := Vm(suspect.namespace, name or "")).instance_path) if name and uid else None
+    if instance is None or (at(instance, "metadata", "uid"), at(instance, "status", "nodeName")) != (uid, suspect.node):
+        raise LeftAlone(f"it is not the pod of a VM that runs on {suspect.node}")
+    # A tenant can give any pod that label, but only KubeVirt says which pods are the VM's.
+    if at(pod, "metadata", "uid") not in (at(instance, "status", "activePods") or {}):
+        raise LeftAlone(f"KubeVirt does not count it as a pod of {vm}")
+    owners = {owner.get("uid") for owner in at(instance, "metadata", "ownerReferences") or ()}
+    machine = await api.find(vm.path) if owners else None
+    return Victim(suspect, vm, pod, instance, machine if machine and machine["metadata"]["uid"] in owners else None)

@@ -1,0 +1,141 @@
+"""Why a VM does not start. Each source that the user may not read is left out, and said to be."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from http import HTTPStatus
+
+from deviceplugin.api import reasons
+from deviceplugin.api.results import Result, problem, unknown
+from deviceplugin.api.status import DeviceState, Status
+from deviceplugin.fleet.kubectl import Api, ClusterError, Json
+from deviceplugin.fleet.live_cr import live_cr
+from deviceplugin.fleet.poll import Answer
+from deviceplugin.fleet.views import answered
+from deviceplugin.kubevirt.cr import Cr
+from deviceplugin.kubevirt.objects import VMI_UID, Vm, at, condition_of, path_of
+from deviceplugin.text import nearest, some
+
+_ASK = "Ask the cluster's operator."
+_EVENTS = {
+    "FailedPrepareDynamicResources": "prepare-refused",
+    "UnexpectedAdmissionError": "allocate-refused",
+    "GPUUnhealthy": "gpu-failed",
+}
+_DRA_GATES = {"gpus": "GPUsWithDRA", "hostDevices": "HostDevicesWithDRA"}
+_DRA_GATES_NEEDED_IN = ("v1.6.", "v1.7.", "v1.8.")
+
+
+async def explain(api: Api, vm: Vm, ask_nodes: Callable[[Api], Awaitable[Sequence[Answer]]]) -> list[Result]:
+    machine, instance = await api.find(vm.path), await api.find(vm.instance_path)
+    if not (machine or instance):
+        raise ClusterError(f"there is no VM {vm}")
+    devices = (
+        at(instance, "spec", "domain", "devices") or at(machine, "spec", "template", "spec", "domain", "devices") or {}
+    )
+    asked = [(key, entry) for key in _DRA_GATES for entry in devices.get(key) or ()]
+    wanted = Counter(entry["deviceName"] for _, entry in asked if entry.get("deviceName"))
+    results, pods = list(_said_by_kubevirt(machine, instance)), list[Json]()
+    if at(instance, "status", "phase") == "Running":
+        results.append(Result("running", "ok", f"{vm} runs on {at(instance, 'status', 'nodeName')}"))
+        wanted.clear()
+
+    async def of_pods() -> list[Result]:
+        if uid := at(instance, "metadata", "uid"):
+            pods.extend(await api.items(path_of("", vm.namespace, "pods"), labelSelector=f"{VMI_UID}={uid}"))
+        return [found for pod in pods for found in await _said_of_pod(api, pod)]
+
+    async def of_cr() -> list[Result]:
+        return list(_refused_by((await live_cr(api))[0], asked, wanted))
+
+    async def of_nodes() -> list[Result]:
+        return list(_of_the_fleet(await ask_nodes(api), wanted, pods))
+
+    for check, source in (("pod", of_pods), ("kubevirt-list", of_cr), ("free-gpus", of_nodes)):
+        try:
+            results += await source()
+        except ClusterError as error:
+            said = f"You may not look at this. {_ASK}" if error.code == HTTPStatus.FORBIDDEN else str(error)
+            results += [unknown(check, said)] * (at(instance, "status", "phase") != "Running")
+    if not results:
+        stage = at(machine, "status", "printableStatus") or at(instance, "status", "phase") or "not started"
+        results.append(Result("gpus", "ok", f"{vm} is {stage}, and nothing about its GPUs stands in its way"))
+    return list(dict.fromkeys(results))
+
+
+def _said_by_kubevirt(machine: Json | None, instance: Json | None) -> Iterator[Result]:
+    if not instance and (failure := condition_of(machine or {}, "Failure")).get("status") == "True":
+        yield problem("refused-by-kubevirt", failure.get("message", ""), "")
+    if (synchronized := condition_of(instance or {}, "Synchronized")).get("status") == "False":
+        yield problem("start-failed", synchronized.get("message", ""), "")
+
+
+async def _said_of_pod(api: Api, pod: Json) -> list[Result]:
+    own, results = pod["metadata"], []
+    if (scheduled := condition_of(pod, "PodScheduled")).get("status") == "False":
+        results.append(problem("unschedulable", scheduled.get("message", ""), ""))
+    events = await api.items(
+        path_of("", own["namespace"], "events"), fieldSelector=f"involvedObject.name={own['name']}"
+    )
+    latest = {
+        event.get("reason"): event for event in sorted(events, key=lambda event: event.get("lastTimestamp") or "")
+    }
+    is_running = at(pod, "status", "phase") == "Running"
+    for reason, check in _EVENTS.items():
+        event, is_fault = latest.get(reason), reason == "GPUUnhealthy"
+        is_over = (
+            (at(latest, "GPUHealthy", "lastTimestamp") or "") > (at(event, "lastTimestamp") or "")
+            if is_fault
+            else is_running
+        )
+        if event and not is_over:
+            advice = "Restart the VM, so that it gets another GPU. Without a spare one it would wait."
+            results.append(problem(check, event.get("message", ""), "", advice))
+    return results
+
+
+def _refused_by(cr: Cr, asked: Sequence[tuple[str, Json]], wanted: Counter[str]) -> Iterator[Result]:
+    listed = {entry.resource for entry in cr.entries}
+    for name in sorted(wanted.keys() - listed) if cr.has_list else ():
+        hint = f"; the nearest name there is {alike}" if (alike := nearest(name, listed)) else ""
+        yield problem("not-permitted", f"{name} is not in KubeVirt's permittedHostDevices{hint}", "")
+    gates = {"HostDevices" for key, _ in asked if key == "hostDevices"}
+    if str(at(cr.document, "status", "observedKubeVirtVersion")).startswith(_DRA_GATES_NEEDED_IN):
+        gates |= {_DRA_GATES[key] for key, entry in asked if entry.get("claimName")}
+    for gate in sorted(gates - cr.gates):
+        yield problem("missing-gate", f"it needs KubeVirt's feature gate {gate}", "", _ASK)
+
+
+def _of_the_fleet(answers: Sequence[Answer], wanted: Counter[str], pods: Sequence[Json]) -> Iterator[Result]:
+    statuses, silent = answered(answers), [answer.member.name for answer in answers if answer.status is None]
+    if not statuses:
+        raise ClusterError(f"no node answered ({answers[0].detail})" if answers else "no node has the plugin")
+    placed = {(pod["metadata"]["namespace"], pod["metadata"]["name"], at(pod, "spec", "nodeName")) for pod in pods}
+    for node, status in statuses:
+        for device in status.devices:
+            is_its_own = device.holder and (device.holder.namespace, device.holder.pod, node) in placed
+            for found in device.findings if is_its_own and not device.healthy else ():
+                check = found.reason if found.reason == reasons.START_FAILED else "gpu-failed"
+                yield Result(check, "problem", f"{found.message}, on {node}", advice=found.remedy)
+    if wanted and not any(node for *_, node in placed):
+        shortages = list(_shortages([status for _, status in statuses], wanted))
+        yield from shortages
+        yield from [unknown("no-answer", f"{some(silent)} did not answer")] * bool(silent and shortages)
+
+
+def _shortages(statuses: Sequence[Status], wanted: Counter[str]) -> Iterator[Result]:
+    served = {name for status in statuses for name in status.counts}
+    free = [{name: status.counts.get(name, {}).get(DeviceState.FREE, 0) for name in wanted} for status in statuses]
+    for name in sorted(wanted):
+        if name not in served:
+            hint = f"; did you mean {alike}?" if (alike := nearest(name, served)) else ""
+            yield problem("no-such-resource", f"no node serves {name}{hint}", "")
+        elif not any(own[name] for own in free):
+            devices = [d for status in statuses for own in status.resources if own.name == name for d in own.devices]
+            holders = sorted({f"{h.namespace}/{h.vm or h.pod}" for d in devices if (h := d.holder) and h.pod})
+            states = ", ".join(f"{count} {state}" for state, count in Counter(d.state for d in devices).items())
+            whose = f"; held by {some(holders, 8)}" * bool(holders)
+            yield problem("none-free", f"no {name} is free ({states or 'all are missing'}){whose}", "")
+    if all(any(own[name] for own in free) for name in wanted) and not any(Counter(own) >= wanted for own in free):
+        needs = ", ".join(f"{count} of {name}" for name, count in wanted.items())
+        most = ", ".join(f"{max(own[name] for own in free)} of {name}" for name in wanted)
+        yield problem("no-node-has-enough", f"it needs {needs} on one node, and no node has more free than {most}", "")

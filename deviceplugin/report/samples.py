@@ -1,0 +1,43 @@
+"""NVML's latest measurements. They go straight to the reports, so they cause no assessment and no list."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from deviceplugin.cards.card import Cards
+from deviceplugin.holders.holder import Holder
+from deviceplugin.host.nvml.messages import Sample, VgpuSample
+
+
+class ActiveVgpu(NamedTuple):
+    """NVML names an mdev, but no call gives a VF's address. So a vGPU on a VF has no device, and no holder."""
+
+    gpu: str
+    sample: VgpuSample
+    device: str | None
+    holder: Holder | None
+
+
+class Samples(NamedTuple):
+    by_gpu: Mapping[str, Sample] = {}
+    vgpus: Sequence[ActiveVgpu] = ()
+
+    @classmethod
+    def tied(cls, samples: Sequence[Sample], cards: Cards) -> "Samples":
+        vgpus = []
+        for sample in samples:
+            for vgpu in sample.vgpus:
+                verdict = cards.verdicts.get((vgpu.mdev or "").lower())
+                device = verdict.device.id if verdict and verdict.device.gpu == sample.gpu else None
+                vgpus.append(ActiveVgpu(sample.gpu, vgpu, device, _certain_holder(device, cards)))
+        return cls({sample.gpu: sample for sample in samples}, vgpus)
+
+    def still_true(self, cards: Cards) -> "Samples":
+        """What was measured under one VM is not shown as the next one's, or after its end."""
+        return self._replace(
+            vgpus=[own for own in self.vgpus if own.holder in (None, _certain_holder(own.device, cards))]
+        )
+
+
+def _certain_holder(device: str | None, cards: Cards) -> Holder | None:
+    holder = cards.holders.by_device.get(device or "")
+    return holder if holder and holder.is_certain else None
