@@ -202,7 +202,7 @@ def test_the_fleet_view_with_the_real_kubectl(tmp_path):
     Launcher("seen", T4).running()
     soon(lambda: [row["holder"]["vm"] for row in json.loads(gpus("holders", "-o", "json").stdout)["holders"]], ["seen"])
     assert "cordoned" in gpus("cordon", "--node", NODE, HOST_A, "--reason", "ticket 8").stdout
-    assert [T4_2Q, "1", "2", "0", "2", "0", "0", "0"] in map(str.split, gpus("--context=lab").stdout.splitlines())
+    assert [T4_2Q, "1", "2", "0", "2", "0", "0", "0", "2"] in map(str.split, gpus("--context=lab").stdout.splitlines())
     assert gpus("bundle", "--node", NODE, tmp_path / "b.tar.gz").returncode == 0
     assert b"status.json" in subprocess.check_output(["tar", "-tf", tmp_path / "b.tar.gz"])
     assert json.loads(gpus("doctor", "-o", "json").stdout)["examined"] == 1
