@@ -258,21 +258,29 @@ def slow_down(node: FakeNode, vfs: Iterable[str]) -> None:
         threading.Thread(target=answer, args=[fifo.replace(path)], daemon=True).start()
 
 
+@contextlib.contextmanager
+def _over_dra(bench: Bench, config: str) -> Iterator[FakeDra]:
+    write(file := (root := bench.node.root) / "config/config.yaml", config)
+    bench.command += ["--node-name", NODE, "--config", str(file)]
+    with FakeDra(root / "kubeconfig", bench.kubelet, root / "var/run/cdi") as dra, bench.started():
+        dra.register()
+        yield dra
+
+
 def over_dra(gpus: int, vgpus: int) -> dict[str, float]:
     """With every card served over DRA."""
-    with bench_for(OURS, gpus, vgpus) as bench:
-        root, passthrough = bench.node.root, [f"0000:{0x10 + n:02x}:00.0" for n in range(gpus)]
-        write(config := root / "config/config.yaml", "dra: {address: '*'}")
-        bench.command += ["--node-name", NODE, "--config", str(config)]
-        with FakeDra(root / "kubeconfig", bench.kubelet, root / "var/run/cdi") as dra, bench.started():
-            dra.register()
-            eventually(lambda: len(dra.names()), gpus + vgpus, every=0.5)
-            return {
-                "DRA: Prepare, ms": bench_dra.prepare(dra),
-                "DRA: a GPU's removal to the updated slice, ms": bench_dra.removal_to_slice(
-                    dra, bench.node, passthrough
-                ),
-            }
+    with bench_for(OURS, gpus, vgpus) as bench, _over_dra(bench, "dra: {address: '*'}") as dra:
+        eventually(lambda: len(dra.names()), gpus + vgpus, every=0.5)
+        passthrough = [f"0000:{0x10 + n:02x}:00.0" for n in range(gpus)]
+        return {
+            "DRA: Prepare, ms": bench_dra.prepare(dra),
+            "DRA: a GPU's removal to the updated slice, ms": bench_dra.removal_to_slice(dra, bench.node, passthrough),
+        }
+
+
+def on_demand(gpus: int) -> dict[str, tuple[float, float]]:
+    with bench_for(OURS, gpus, 0) as bench, _over_dra(bench, bench_dra.on_demand(bench.node)) as dra:
+        return bench_dra.prepare_with_creation(dra, bench.node, T4.partition("/")[2])
 
 
 def active_against_none(gpus: int, idle: float) -> list[float]:
@@ -302,6 +310,7 @@ def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict
         "Allocate, with 2,560 vGPUs against none": (columns[2560][ALLOCATE], columns[0][ALLOCATE]),
         "another card's fault, beside a slow card against a quiet node": (beside_slow, quiet),
         "idle CPU, 256 SR-IOV vGPUs against 256 mdevs": (sriov_cpu, columns[256][IDLE_CPU]),
+        **on_demand(gpus),
     }
 
 

@@ -81,6 +81,10 @@ def chart_schema():
         **dict.fromkeys(
             ("createNamespace", "kubeApi", "admissionPolicy", "openshift", "monitoring", "evacuation"), switch
         ),
+        "vgpuClasses": {
+            "type": ["array", "null"],
+            "items": {"type": "string", "pattern": r"^[-\w ]+-[0-9]+[A-Za-z]\w? *$"},
+        },
         "evacuationLimits": _closed(
             dict.fromkeys(("maxAtOnce", "tries", "maxFailingNodes"), _scalar(Limit) | {"minimum": 1})
             | dict.fromkeys(("faultLasts", "round"), _scalar(Duration))

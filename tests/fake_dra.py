@@ -23,15 +23,45 @@ NODE = "node-a"
 _SLICES, _CLAIMS = "/apis/resource.k8s.io/v1/resourceslices", "/apis/resource.k8s.io/v1/resourceclaims"
 
 
-def _is_valid(one):
+def _is_valid(one, counters):
     """The API server's limits."""
-    devices = one["spec"]["devices"]
-    values = [value for device in devices for value in device["attributes"].values()]
+    devices, sets = one["spec"].get("devices", ()), one["spec"].get("sharedCounters", ())
+    values = [value for device in devices for value in device.get("attributes", {}).values()]
+    uses = [own for device in devices for own in device.get("consumesCounters", ())]
+    sizes, use_count = [len(own["counters"]) for own in sets], sum(len(own["counters"]) for own in uses)
+    if counters == "1.34":
+        is_defined = {own["counterSet"] for own in uses} <= {own["name"] for own in sets}
+        has_room = is_defined and sum(sizes) <= 32 and use_count <= 1024
+    else:
+        has_room = not (devices and sets) and len(sets) <= 8 and max(sizes, default=0) <= 32
+        has_room = has_room and use_count <= 2048 and (len(devices) <= 64 or not uses)
     return (
-        len(devices) <= 128
+        has_room
+        and len(devices) <= 128
+        and all(own["counters"] for own in (*sets, *uses))
         and all(re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", device["name"]) for device in devices)
         and all(len(value) == 1 and len(value.get("string", "").encode()) <= 64 for value in values)
     )
+
+
+def _amounts(counters):
+    def number(quantity):
+        return int(quantity[:-1]) * 1000 ** " kMGTPE".index(quantity[-1]) if quantity[-1].isalpha() else int(quantity)
+
+    return {
+        (own.get("name") or own["counterSet"], key): number(n["value"])
+        for own in counters
+        for key, n in own["counters"].items()
+    }
+
+
+def can_allocate(specs, names):
+    """Whether the scheduler would let these devices be in use together. One that is not listed uses no counter."""
+    left = _amounts(own for spec in specs for own in spec.get("sharedCounters", ()))
+    for device in (device for spec in specs for device in spec.get("devices", ()) if device["name"] in names):
+        for key, amount in _amounts(device.get("consumesCounters", ())).items():
+            left[key] -= amount
+    return all(amount >= 0 for amount in left.values())
 
 
 class _DraHandler(Handler):
@@ -75,12 +105,16 @@ class _DraHandler(Handler):
             super().do_POST()
         elif (one := json.loads(self.rfile.read(int(self.headers["Content-Length"])))) and self._is_up():
             there = self.server.slices.get(one["metadata"]["name"], {"metadata": {}})
+            if self.server.counters is None:
+                one["spec"].pop("sharedCounters", None)
+                for device in one["spec"].get("devices", ()):
+                    device.pop("consumesCounters", None)
             if there["metadata"].get("resourceVersion") != one["metadata"].get("resourceVersion"):
                 self._reply(409, "conflict")
-            elif not _is_valid(one):
+            elif not _is_valid(one, self.server.counters):
                 self._reply(422, "invalid")
             else:
-                self._reply(200, self.server.store(one["metadata"]["name"], one))
+                self._reply(200, one if "dryRun" in self.path else self.server.store(one["metadata"]["name"], one))
 
     do_PUT = do_POST
 
@@ -105,6 +139,8 @@ class FakeDra(FakeApi):
         self.registry = kubelet.plugin_dir.parent / "plugins_registry"
         self.registry.mkdir(parents=True, exist_ok=True)
         self.channel = None
+        self.counters = "1.34"  # the release whose layout it wants, or None with the gate off
+        self._pools = {}  # by device, as last listed
         self.watch_ends_with = None  # bytes, after which each new watch ends at once
         super().__init__(kubeconfig, handler=_DraHandler)
 
@@ -125,20 +161,38 @@ class FakeDra(FakeApi):
             events.put(event)
         return one
 
+    def specs(self):
+        """As the scheduler sees them: of each pool only the highest generation, and only if that is whole."""
+        specs, seen = [one["spec"] for _, one in sorted(dict(self.slices).items())], []
+        for name in sorted({spec["pool"]["name"] for spec in specs}):
+            own = [spec for spec in specs if spec["pool"]["name"] == name]
+            newest = [spec for spec in own if spec["pool"]["generation"] == max(s["pool"]["generation"] for s in own)]
+            seen += newest * all(spec["pool"]["resourceSliceCount"] == len(newest) for spec in newest)
+        self._pools |= {device["name"]: spec["pool"]["name"] for spec in seen for device in spec.get("devices", ())}
+        return seen
+
+    def schedulable(self, resource=None):
+        """The names of the devices that the scheduler could give a claim now, in its order."""
+        allocations = (claim["status"]["allocation"]["devices"]["results"] for claim in list(self.claims.values()))
+        taken, specs = {result["device"] for results in allocations for result in results}, self.specs()
+        fit = (
+            name
+            for name, own in self.listed().items()
+            if resource in (None, own["resource"]) and "withdrawn" not in own
+        )
+        return [name for name in fit if name not in taken and can_allocate(specs, {name, *taken})]
+
     def listed(self):
-        """As the scheduler sees them: only a whole pool of the highest generation."""
-        specs = [one["spec"] for one in list(self.slices.values())]
-        newest = [spec for spec in specs if spec["pool"]["generation"] == max(s["pool"]["generation"] for s in specs)]
-        if any(spec["pool"]["resourceSliceCount"] != len(newest) for spec in newest):
-            return {}
-        attributes = {device["name"]: device["attributes"] for spec in newest for device in spec["devices"]}
+        attributes = {
+            device["name"]: device["attributes"] for spec in self.specs() for device in spec.get("devices", ())
+        }
         return {
             name: {key: next(iter(value.values())) for key, value in own.items()} for name, own in attributes.items()
         }
 
-    def names(self):
+    def names(self, listed=None):
         """By address or UUID."""
-        listed = self.listed().items()
+        listed = (self.listed() if listed is None else listed).items()
         return {own.get("mdevUUID") or own["resource.kubernetes.io/pciBusID"]: name for name, own in listed}
 
     def register(self):
@@ -159,7 +213,7 @@ class FakeDra(FakeApi):
         """As the scheduler. Each request is one device's name, or several."""
         claim = Claim(f"{vm}-claim", str(uuid.uuid4()), f"virt-launcher-{vm}-x7k2p")
         results = [
-            {"request": request, "driver": DRA_DRIVER, "pool": NODE, "device": device}
+            {"request": request, "driver": DRA_DRIVER, "pool": self._pools.get(device, NODE), "device": device}
             for request, devices in requests.items()
             for device in ([devices] if isinstance(devices, str) else devices)
         ]
@@ -173,14 +227,14 @@ class FakeDra(FakeApi):
         }
         return claim
 
-    def _call(self, method, claim):
+    def _call(self, method, claim, timeout=45):
         request = dra_pb2.Request(claims=[dra_pb2.Claim(namespace="default", uid=claim.uid, name=claim.name)])
-        answers = getattr(dra_pb2_grpc.DRAPluginStub(self.channel), method)(request, timeout=45).claims
+        answers = getattr(dra_pb2_grpc.DRAPluginStub(self.channel), method)(request, timeout=timeout).claims
         assert list(answers) == [claim.uid]
         return answers[claim.uid]
 
-    def prepare(self, claim):
-        answer = self._call("NodePrepareResources", claim)
+    def prepare(self, claim, timeout=45):
+        answer = self._call("NodePrepareResources", claim, timeout)
         if not answer.error:
             devices = [
                 pods_api.ClaimResource(driver_name=DRA_DRIVER, device_name=d.device_name) for d in answer.devices

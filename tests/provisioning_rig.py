@@ -51,4 +51,5 @@ def assert_in_order(rig, *writes):
 
 def plan(rig, text):
     result = rig.cli("plan", "-", "-o", "json", stdin=text)
+    assert result.stdout, result.stderr
     return result.returncode, {one["address"]: one for one in json.loads(result.stdout)["cards"]}

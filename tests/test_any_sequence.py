@@ -8,7 +8,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from tests.rig import GPU_B, HOST_A, eventually
 from tests.sequences.machine import Machine
-from tests.sequences.model import BESIDE_NIC, FRAGILE, MDEV_HOST, MDEVS, NICS
+from tests.sequences.model import BESIDE_NIC, FRAGILE, MDEV_HOST, MDEVS, NICS, ON_DEMAND
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -55,6 +55,11 @@ STORIES = {
         *(("declare", MDEV_HOST, 3), FINISH, ("start_vm", MDEV_HOST, 2), ("start_vm", MDEV_HOST, 1)),
         *(("declare", MDEV_HOST, 2), FINISH, ("declare", MDEV_HOST, 3)),
     ],
+    "a card on demand is asked for everything, and loses its state": [
+        *(FINISH, ("claim_on_demand", 1), *(("claim_on_demand", which) for which in range(6)), ("has_a_vm", ON_DEMAND)),
+        *(("restart_daemon", False, {"state"}), ("claim_on_demand", 0), ("restart_kubelet",), FINISH, ("stop_all",)),
+        *(FINISH, ("claim_on_demand", 0), ("has_a_vm", ON_DEMAND), ("claim_on_demand", 1), ("stop_all",)),
+    ],
     "an unbind is stuck in the kernel": [("let_an_unbind_stick_in_the_kernel",), ("pause",), ("start_vm", MDEV_HOST)],
 }
 
@@ -66,6 +71,10 @@ class Teller(Machine):
 
     def is_on_one_side(self, device):
         assert not (any(self._listed().get(device, {}).values()) and device in self._in_slice())
+
+    def stop_all(self):
+        while self.vms:
+            self.stop_vm()
 
     def has_a_vm(self, card):
         eventually(lambda: self.record.on(card))

@@ -244,6 +244,9 @@ DRA_UNUSABLE = _add(
     "Its card is served over DRA, and no claim could be prepared, as when the runtime lacks CDI",
     "the cause going",
     "Mend the cause, which deviceplugin doctor names, or take the card out of `dra` in the configuration.")
+CANNOT_MAKE = _add(
+    "cannot-make", Nature.PRECAUTION, _BAD, "daemon", "A vGPU or passthrough could not be made on demand",
+    "the next try, `clear`", "Mend the cause that is named. The card's other types go on serving.")
 NVSWITCH_DOWN = _add(
     "nvswitch-down", Nature.OTHER, _WARN, "daemon", "An NVSwitch of its board is dead or missing",
     "the switch's return", "NVLink between the board's GPUs may not work. See to the NVSwitch.")

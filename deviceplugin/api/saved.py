@@ -81,8 +81,8 @@ class RepairTries(Struct):
 class Target(Struct, frozen=True):
     """What a card is to be set up for."""
 
-    use: str  # passthrough, vgpu or host
-    vgpus: dict[str, int] = {}  # by type; 0 is as many as fit
+    use: str  # passthrough, vgpu, host or on-demand
+    vgpus: dict[str, int] = {}  # by type; 0 is as many as fit. On demand, passthrough counts as a type
     driver: str | None = None  # where it is not the usual one for that use
     ends_mig: bool = False  # for `host`, where MIG mode is the operator's unless vGPUs had it on
 
@@ -129,6 +129,26 @@ class Work(Struct):
         return self.active and (self.rolling_back or (self.batches > 0 and not self.confined))
 
 
+class MenuType(Struct, frozen=True):
+    """One vGPU type that a card makes on demand."""
+
+    type_id: str
+    gigabytes: int
+    ids: tuple[str, ...]  # of each vGPU that it could have: a UUID, or a VF
+
+
+class Menu(Struct, frozen=True):
+    """What one card can be made into on demand. Only NVIDIA's driver can tell, so it is kept through a rebind."""
+
+    model: str
+    kind: Kind  # of its vGPUs
+    parents: tuple[str, ...]  # the functions that they are made on
+    types: dict[str, MenuType]  # by name
+    passthrough: bool
+    failed: dict[str, str] = {}  # by type, or passthrough: why it is not offered for now
+    closing: bool = False  # it only waits for its last claims to end
+
+
 class SetUp(Struct, frozen=True):
     """The last time that a card was as declared."""
 
@@ -172,6 +192,7 @@ class Boot(Struct):
     writing: dict[str, str] = {}  # the cards that a write may still be changing, each with the policy that began it
     confined: dict[str, tuple[str, ...]] = {}  # those of them that go on serving, each with the vGPUs that it deletes
     places: dict[str, float] = {}  # in the budget, by kind and card: until when each is certainly ours
+    menus: dict[str, Menu] = {}  # by card
     # dra
     container_runtime: str = ""  # as the Node gives it
 
@@ -231,6 +252,7 @@ class PreparedDevice(Struct, frozen=True):
     request: str
     nodes: tuple[str, ...]
     attributes: dict[str, dict[str, str | int]]
+    pool: str = ""  # empty means the one that has the node's name
 
 
 class PreparedClaim(Struct, frozen=True):

@@ -201,6 +201,7 @@ class CardStatus(_Part, frozen=True):
     provisioning: Progress | None = None
     host_driver: str | None = None  # this and the next are from NVML's last poll
     ecc: bool | None = None
+    on_demand: dict[str, int] | None = None  # by resource: how many more it could give, if it gave no other
 
 
 class CordonStatus(_Part, frozen=True):

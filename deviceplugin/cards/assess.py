@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Severity
-from deviceplugin.api.saved import Fault, KnownCard
+from deviceplugin.api.saved import Fault, KnownCard, Menu
 from deviceplugin.api.status import CardUse, Kind, Progress
 from deviceplugin.cards.card import Card, Cards, Verdict
 from deviceplugin.cards.devices import Discovered
@@ -17,7 +17,7 @@ from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
 from deviceplugin.health import checks, occupancy
 from deviceplugin.health.assessor import Findings, cordon_faults
-from deviceplugin.health.finding import Finding
+from deviceplugin.health.finding import Finding, finding
 from deviceplugin.holders.assignments import ListedAs
 from deviceplugin.holders.holder import Holder, Holders
 from deviceplugin.host.device import Device
@@ -44,6 +44,7 @@ class Standing(NamedTuple):
     withheld: tuple[Fault, ...]
     in_write: bool
     leaving: tuple[str, ...]
+    menu: Menu | None
 
 
 class CardInputs(NamedTuple):
@@ -93,9 +94,15 @@ def assess(address: str, inputs: CardInputs, past: Past, now: Moment) -> Card:
         standing.in_write,
         standing.leaving,
         inputs.over_dra,
+        menu=standing.menu,
     )
     verdicts, settling = _verdicts(card, inputs, past, now)
     notices = (*explain(card, verdicts.keys() | settling.keys(), inputs.pools), *card.concerns)
+    if menu := card.menu:
+        from deviceplugin.cards.slots import slots_of
+
+        card = replace(card, slots=slots_of(replace(card, verdicts=verdicts), menu, findings, inputs.pools))
+        notices += tuple(finding(reasons.CANNOT_MAKE, address, why) for why in dict.fromkeys(menu.failed.values()))
     is_meant = card.is_as_declared or (_was_moved_to_host(card) and not card.progress)
     planned = card.is_planned_work or (is_meant and all(found.severity is not Severity.UNHEALTHY for found in notices))
     return replace(card, verdicts=verdicts, notices=notices, planned=planned, settling=settling)
@@ -166,13 +173,13 @@ def _verdict(
 ) -> Verdict:
     holder, (resource, listed_id) = card.holders.by_device.get(device.id), name
     found = card.findings.get(device.id, ()) if device.id in card.devices else (checks.of_lost(device, card.seen),)
-    obstacles = found and tuple(finding for finding in found if finding.withdraws(held=False))
+    obstacles = found and tuple(own for own in found if own.withdraws(held=False))
     # A free device that was withdrawn has not been given out since, whatever can or cannot be read now.
     known_free = holder is None and was is not None and not (was.healthy or was.holder)
     if obstacles and card.holders.may_hold(device.id) and not known_free:
         # The kubelet would count a withdrawn device twice, and refuse its pod at the next restart.
         found = tuple(map(_deferred, found))
-    found = found and tuple(sorted(found, key=lambda finding: finding.severity is not Severity.UNHEALTHY))
+    found = found and tuple(sorted(found, key=lambda own: own.severity is not Severity.UNHEALTHY))
     healthy, is_mdev = not found or found[0].severity is not Severity.UNHEALTHY, device.kind is Kind.MDEV
     if not (holder or card.over_dra) and inputs.winners.get(resource, is_mdev) != is_mdev:
         resource = set_apart(resource, device)

@@ -3,12 +3,14 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Severity
-from deviceplugin.api.saved import KnownCard
+from deviceplugin.api.saved import KnownCard, Menu
 from deviceplugin.api.status import OVER_DRA, CardUse, Identity, Progress, Stage
 from deviceplugin.cards.devices import Discovered
 from deviceplugin.config.pools import Pools
@@ -20,7 +22,18 @@ from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 from deviceplugin.text import some
 
+if TYPE_CHECKING:
+    from deviceplugin.cards.slots import Slot
+
 _UUID_LENGTH = 40  # with GPU-; a shared GPU's IDs go on after that
+
+
+class SliceLayout(Enum):
+    """Where the API server wants a ResourceSlice's counters."""
+
+    NO_COUNTERS = "the API server drops a slice's counters: turn on Kubernetes' gate DRAPartitionableDevices"
+    TOGETHER = "with their devices, as Kubernetes 1.34 does"
+    APART = "in slices that have no devices"
 
 
 class Verdict(Struct, frozen=True, gc=False):
@@ -77,6 +90,8 @@ class Card(Struct, frozen=True):
     notices: tuple[Finding, ...] = ()  # its concerns, and why any part of it is not offered
     planned: bool = False  # its notices are no problem
     settling: Mapping[str, float] = {}  # the devices that get a verdict in a moment, each with when
+    menu: Menu | None = None  # if it is served on demand
+    slots: Mapping[str, "Slot"] = {}  # what that menu comes to, by the name in a slice
 
     @property
     def seen(self) -> Snapshot:
@@ -126,6 +141,7 @@ class Cards(Struct, eq=False, dict=True):
     contested_names: Sequence[str] = ()  # that both mdevs and PCI devices would have
     about_node: tuple[Finding, ...] = ()
     is_cordoned: bool = False  # as a whole, so nothing may write to the host or use NVML
+    slice_layout: SliceLayout | None = None
 
     @property
     def notices(self) -> list[Finding]:
@@ -171,15 +187,19 @@ class Cards(Struct, eq=False, dict=True):
         holders = [holder for card in cards for holder in (*card.holders.by_device.values(), *self._containers(card))]
         return sorted({holder.name for holder in holders})
 
-    def who_holds(self, address: str, only: Sequence[str] | None = None) -> str | None:
-        """In words, whoever has or may have any part of the card or of its IOMMU groups, or `only` these vGPUs."""
+    def who_holds(self, address: str, only: Sequence[str] | None = None, for_a_claim: bool = False) -> str | None:
+        """In words, whoever has or may have any part of the card or of its IOMMU groups, or `only` these vGPUs.
+
+        A change `for_a_claim` does not wait for the claims that are yet to be prepared, since it serves one.
+        """
         if self.holders.unknown and (only is None or only):
             return "a record of who holds what: neither the kubelet's checkpoint nor pod-resources can be read"
         if only is None:
             names, subjects = self.holders_of(address), list(self.sharing(address))
         else:
             names, subjects = [held.name for key in only if (held := self.holders.by_device.get(key))], list(only)
-        return some(names) or next((self.promised[key] for key in subjects if key in self.promised), None)
+        promised = {} if for_a_claim else self.promised
+        return some(names) or next((promised[key] for key in subjects if key in promised), None)
 
     def _containers(self, card: Card) -> Iterator[Holder]:
         """NVIDIA's plugins name a GPU by its UUID, or by an index that could be any."""

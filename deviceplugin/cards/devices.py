@@ -82,6 +82,7 @@ class Discovered(NamedTuple):
     cordons: Mapping[str, str] = {}  # by the configuration
     in_doubt: bool = False
     unread: bool = False  # something is at its address, and cannot be told
+    whole: Device | None = None  # the card as it is, or would be, passed through
 
     def all_types(self) -> dict[str, TypeFacts]:
         """By name. It is empty if no card of its model has been on NVIDIA's driver."""
@@ -95,7 +96,8 @@ class Discovered(NamedTuple):
 def discover(address: str, seen: Snapshot, earlier: Discovered, catalogue: Catalogue, pools: Pools) -> Discovered:
     first, gpus, devices = seen.functions.get(address), seen.gpus, _devices(seen, earlier.devices, catalogue)
     card = first if first and first.is_card else None
-    whole = card and pools.cordon_of(as_passthrough(card, {}))
+    whole = as_passthrough(card, catalogue.products) if card else None
+    cordon = whole and pools.cordon_of(whole)
     return Discovered(
         seen,
         earlier.devices if devices == earlier.devices else devices,
@@ -104,11 +106,12 @@ def discover(address: str, seen: Snapshot, earlier: Discovered, catalogue: Catal
         [gpu.address for gpu in gpus if gpu.driver == NVIDIA_DRIVER and not pools.excludes(as_passthrough(gpu, {}))],
         [vgpu for gpu in gpus for vgpu in _possible_vgpus(gpu, seen, catalogue.names(gpu))],
         catalogue.facts(card) if card else {},
-        {address: whole}
-        if whole
+        {address: cordon}
+        if cordon
         else {key: why for key, device in devices.items() if (why := pools.cordon_of(device))},
         seen.in_doubt,
         address in seen.unidentified or (first is not None and not first.pci_id),
+        whole,
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from deviceplugin.api.saved import Cordon, TypeFacts
+from deviceplugin.api.saved import Boot, Cordon, Menu, TypeFacts
 from deviceplugin.api.status import Progress
-from deviceplugin.cards.card import Cards
+from deviceplugin.cards.card import Cards, SliceLayout
 from deviceplugin.config.schema import Config
 from deviceplugin.health.incidents import Incident
 from deviceplugin.host.nvml.messages import Reading
@@ -78,6 +78,11 @@ class Changing(NamedTuple):
     progress: Mapping[str, Progress] = {}
     writing: Mapping[str, str] = {}
     confined: Mapping[str, tuple[str, ...]] = {}  # those of them that go on serving, each with the vGPUs that go
+    menus: Mapping[str, Menu] = {}  # of the cards that are served on demand
+
+    @classmethod
+    def as_saved(cls, boot: Boot, progress: Mapping[str, Progress] | None = None) -> "Changing":
+        return cls(progress or {}, dict(boot.writing), dict(boot.confined), dict(boot.menus))
 
 
 class Sides(NamedTuple):
@@ -87,6 +92,7 @@ class Sides(NamedTuple):
     moving: Mapping[str, str] = {}  # the cards that wait to change sides, each with where to
     promised: Mapping[str, str] = {}  # the cards and vGPUs for which a claim may yet come, each with why
     obstacle: str | None = None  # why no claim could be prepared
+    layout: SliceLayout | None = None  # asked for only where something is to be made on demand
 
 
 class Noted(NamedTuple):

@@ -16,7 +16,7 @@ from deviceplugin.api import reasons
 from deviceplugin.api.saved import Fault, KnownCard, State
 from deviceplugin.api.status import WHOLE_NODE, Progress, Stage
 from deviceplugin.cards.assess import CardInputs, Moment, Past, Standing, assess, open_by
-from deviceplugin.cards.card import Card, Cards, Verdict
+from deviceplugin.cards.card import Card, Cards, SliceLayout, Verdict
 from deviceplugin.cards.devices import Discovered, discover
 from deviceplugin.cards.history import History, record_changes
 from deviceplugin.cards.known_cards import KnownCards, remember_offered
@@ -86,7 +86,7 @@ class Tracker:
         self._catalogue = Catalogue(state, products, config)
         self._nvml = NvmlVerdicts(self.ledger)
         self._devices = LostDevices()
-        self._changing = Changing({}, dict(state.boot.writing), dict(state.boot.confined))
+        self._changing = Changing.as_saved(state.boot)
         self._sides = Sides(frozenset(state.dra_cards))
         self._counted = False  # until the first scan, no card is missing
         self._found: dict[str, Discovered] = {}
@@ -261,6 +261,8 @@ class Tracker:
         flapping.note_faulty(boot, faulty, timings, now)
         self._released_at = {key: at for key, at in self._released_at.items() if self._may_be_closing(key, at)}
         self._devices.forget(now - timings.forget_after, self._book.holders.may_hold)
+        for card in self._changing.menus:  # its devices come and go with its claims
+            self._forget_lost(card)
         self.triage.keep_counts_of(self.snapshot.functions, self._assessed)
 
     def _is_excluded(self, card: KnownCard) -> bool:
@@ -293,6 +295,7 @@ class Tracker:
     def _remembered(self) -> Mapping[str, list[Fault]]:
         by_card = defaultdict(list)
         boot, cards, obstacle = self.state.boot, self.state.cards, self._sides.obstacle
+        layout = self._sides.layout
         dead = {record.subject for record in boot.flapping if record.faulty}
         ignored = {
             key for key, card in cards.items() if (key in dead or card.missing_since) and self._is_excluded(card)
@@ -302,6 +305,11 @@ class Tracker:
             *self._known.switch_warnings(dead, ignored),
             *self._known.defects(),
             *(Fault(card, reasons.DRA_UNUSABLE, obstacle) for card in self._sides.over_dra if obstacle),
+            *(
+                Fault(card, reasons.DRA_UNUSABLE, layout.value)
+                for card in self._changing.menus
+                if layout is SliceLayout.NO_COUNTERS
+            ),
         ):
             if address := self._card_of.get(fault.subject):
                 by_card[address].append(fault)
@@ -332,6 +340,7 @@ class Tracker:
             sorted(winners),
             node,
             WHOLE_NODE in self.state.cordons,
+            self._sides.layout,
         )
 
     def _inputs(self) -> tuple[dict[str, CardInputs], Mapping[str, bool]]:
@@ -393,7 +402,9 @@ class Tracker:
         concerns: list[Finding] = []
         if known and not excluded:
             # As declared, it may be meant to serve no VM.
-            serves = found.unread or (own is not None and own.stage is Stage.AS_DECLARED)
+            serves = (
+                found.unread or address in self._changing.menus or (own is not None and own.stage is Stage.AS_DECLARED)
+            )
             serves = serves or any(not device.is_companion for device in found.devices.values())
             concerns += self._known.concerns(address, serves, self._now.wall - self.config.timings.warning_lasts)
         if own and own.is_problem:
@@ -402,10 +413,11 @@ class Tracker:
         policy = self._changing.writing.get(address) if deleting is None else None
         leaving = tuple(sorted({*(own.withdraws if own else ()), *(deleting or ())}))
         at_work = next((key for key, other in progress.items() if address in other.withholds), None)
-        if at_work or policy == "provisioning":
+        menu = self._changing.menus.get(address)
+        if at_work or policy not in (None, "repair") or (menu and menu.closing):
             withheld.append(Fault(address, reasons.PROVISIONING, f"{at_work or address} is being provisioned"))
         elif policy:
             withheld.append(Fault(address, reasons.UNDER_REPAIR, f"{address} or its IOMMU group is being repaired"))
         if side := self._sides.moving.get(address):
             withheld.append(Fault(address, reasons.CHANGING_SIDES, f"{address} moves to {side} once it is free"))
-        return Standing(known, tuple(concerns), cordons, excluded, own, tuple(withheld), in_write, leaving)
+        return Standing(known, tuple(concerns), cordons, excluded, own, tuple(withheld), in_write, leaving, menu)

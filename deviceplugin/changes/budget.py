@@ -23,7 +23,7 @@ def takes_something(cards: Cards, address: str, work: Work, planned: Plan, state
     """Whether a change could cost anyone a GPU, and so needs a place."""
     if planned.confined:
         return bool(deleted_by(planned.steps))
-    if cards.holders_of(address):
+    if cards.holders_of(address) or cards.by_address[address].menu:
         return True
     card, last = cards.by_address[address], state.set_up.get(address)
     group = (cards.by_address[key] for key in cards.sharing(address) if key in cards.by_address)

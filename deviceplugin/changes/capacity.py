@@ -1,7 +1,6 @@
 """Whether a card can give the vGPUs that are asked of it, and how many `max` is."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,9 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.api.saved import TypeFacts
 from deviceplugin.cards.vgpu_types import type_named
 from deviceplugin.changes.facts import Facts, Refusal, TooFewVfs
-
-# As in GRID T4-2Q, or for a MIG-backed type, GRID A100-2-10C: two slices, and 10 GB.
-_SIZES = re.compile(r".*?(?:-([0-9]))?-([0-9]+)[A-Z]+[0-9]?")
+from deviceplugin.config.values import sizes_of
 
 
 class Wanted(NamedTuple):
@@ -25,20 +22,15 @@ class Wanted(NamedTuple):
 
     @property
     def slices(self) -> int:
-        return _sizes(self.name)[0]
+        return sizes_of(self.name)[0]
 
     @property
     def gigabytes(self) -> int:
-        return _sizes(self.name)[1]
+        return sizes_of(self.name)[1]
 
     def instances_for(self, vgpus: int) -> int:
         """Of MIG. From Blackwell on, several vGPUs can share one."""
         return math.ceil(vgpus / (self.facts.per_instance or 1))
-
-
-def _sizes(name: str) -> tuple[int, int]:
-    match = _SIZES.fullmatch(name)
-    return (int(match[1] or 0), int(match[2])) if match else (0, 0)
 
 
 def is_mixed(wanted: list[Wanted]) -> bool:
@@ -51,7 +43,7 @@ def is_mig(wanted: list[Wanted]) -> bool:
 
 def resolve(vgpus: Mapping[str, int], card: Facts) -> list[Wanted]:
     """The largest type comes first, so that no hole keeps it out. Raises Refusal."""
-    wanted = [Wanted(*_look_up(typed, card.catalog), count) for typed, count in vgpus.items()]
+    wanted = [Wanted(*look_up(typed, card.catalog), count) for typed, count in vgpus.items()]
     if len({one.name for one in wanted}) < len(wanted):
         raise Refusal("one type is given both by name and by ID")
     if is_mig(wanted) and not all(one.slices for one in wanted):
@@ -71,7 +63,7 @@ def resolve(vgpus: Mapping[str, int], card: Facts) -> list[Wanted]:
     return sorted(counted, key=lambda one: (-one.gigabytes, one.name))
 
 
-def _look_up(typed: str, catalog: Mapping[str, TypeFacts]) -> tuple[str, TypeFacts]:
+def look_up(typed: str, catalog: Mapping[str, TypeFacts]) -> tuple[str, TypeFacts]:
     if (name := type_named(typed, catalog)) is None:
         raise Refusal(f"it has no type {typed!r}; {_types(catalog)}")
     return name, replace(catalog[name], per_instance=_per_instance(name, catalog))
@@ -87,7 +79,7 @@ def _per_instance(name: str, catalog: Mapping[str, TypeFacts]) -> int:
 
 
 def _types(catalog: Mapping[str, TypeFacts]) -> str:
-    ordered = sorted(catalog.items(), key=lambda item: (_sizes(item[0]), item[0]))
+    ordered = sorted(catalog.items(), key=lambda item: (sizes_of(item[0]), item[0]))
     return "its types are " + ", ".join(name + (f" (up to {one.most})" if one.most else "") for name, one in ordered)
 
 
@@ -104,11 +96,11 @@ def _room_in_memory(one: Wanted, others: list[Wanted], catalog: Mapping[str, Typ
         return None
     limits = [one.facts.most - sum(other.number for other in others if other.gigabytes == one.gigabytes)]
     if one.gigabytes:
-        total = max(_sizes(name)[1] * (facts.most or 1) for name, facts in catalog.items())
+        total = max(sizes_of(name)[1] * (facts.most or 1) for name, facts in catalog.items())
         limits.append((total - sum(other.gigabytes * other.number for other in others)) // one.gigabytes)
     if one.slices:
         total = max(
-            _sizes(name)[0] * ((facts.most or 1) // _per_instance(name, catalog)) for name, facts in catalog.items()
+            sizes_of(name)[0] * ((facts.most or 1) // _per_instance(name, catalog)) for name, facts in catalog.items()
         )
         used = sum(other.slices * other.instances_for(other.number) for other in others)
         limits.append((total - used) // one.slices * (one.facts.per_instance or 1))

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from deviceplugin.api.saved import Target, TypeFacts
+from deviceplugin.api.saved import Menu, Target, TypeFacts
 from deviceplugin.config.values import short_type
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Snapshot
 from deviceplugin.host.sysfs import is_vfio_driver
 from deviceplugin.host.writer.steps import Surveyed
 
-PASSTHROUGH, VGPU, HOST = "passthrough", "vgpu", "host"
+PASSTHROUGH, VGPU, HOST, ON_DEMAND = "passthrough", "vgpu", "host", "on-demand"
 _FIRST_WITH_VFS = "2000"  # from Ampere on, a vGPU lives on a VF
 
 
@@ -41,6 +41,7 @@ class Facts(NamedTuple):
     node_name: str
     held: Set[str] = frozenset()  # the vGPUs that a pod may hold
     set_aside: Mapping[str, str] = {}  # its vGPUs and VFs that are cordoned or excluded, each with which
+    menu: Menu | None = None  # while it is served on demand
 
     @property
     def vfs(self) -> list[Function]:
@@ -81,6 +82,8 @@ class Facts(NamedTuple):
 
 
 def in_words(target: Target | None) -> str:
+    if target and target.use == ON_DEMAND:
+        return f"{' or '.join(map(short_type, target.vgpus))} on demand"
     if target is None or target.use != VGPU:
         return target.use if target else "no driver"
     return " + ".join(f"{count or 'max'} × {short_type(name)}" for name, count in target.vgpus.items())

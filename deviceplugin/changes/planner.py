@@ -10,7 +10,7 @@ from deviceplugin.api.status import Progress, Stage
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.devices import as_passthrough
 from deviceplugin.cards.observations import TypesSurveyed
-from deviceplugin.changes.facts import HOST, PASSTHROUGH, Facts, LeftAlone, NotYet, Refusal
+from deviceplugin.changes.facts import HOST, ON_DEMAND, PASSTHROUGH, Facts, LeftAlone, NotYet, Refusal
 from deviceplugin.changes.plans import Plan, plan
 from deviceplugin.changes.way_back import way_back
 from deviceplugin.config.pools import names_exactly
@@ -64,6 +64,8 @@ class Planner:
 
     def needs_survey(self, card: str, target: Target) -> bool:
         facts = self.facts(card)
+        if facts.menu and target.use == ON_DEMAND:
+            return False
         may_matter = target.use != HOST or target.ends_mig or bool(facts.vgpus)
         return may_matter and facts.on_nvidia and not self.is_surveyed(card)
 
@@ -85,19 +87,35 @@ class Planner:
         held = {vgpu.id for vgpu in vgpus if card.holders.may_hold(vgpu.id)}
         aside = {vgpu.id: "excluded" for vgpu in vgpus if self.cards.pools.excludes(vgpu)}
         aside |= dict.fromkeys(card.cordons, "cordoned")
-        return Facts(found.card, found.seen, vgpus, found.all_types(), surveyed, node, held, aside)
+        return Facts(found.card, found.seen, vgpus, found.all_types(), surveyed, node, held, aside, card.menu)
 
     def plan(self, card: str, target: Target, vfio_driver: str = VFIO_PCI) -> Plan:
         """Raises Refusal."""
         facts = self.facts(card)
+        if target.use == ON_DEMAND:
+            self._require_a_menu(facts, target)
         if (planned := plan(target, facts, vfio_driver)).steps:
             _spare_what_is_set_aside(facts, planned)
-            with _unless_unreadable():
-                self._require_readable(facts)
-                self._require_not_the_console(facts.gpu)
-                self._require_the_group(facts, target)
-                self._require_not_held_by_the_kernel(facts, planned)
-        return planned
+            self._require_possible(facts, target, planned)
+        return planned._replace(confined=False) if facts.menu else planned
+
+    def _require_possible(self, facts: Facts, target: Target, planned: Plan) -> None:
+        with _unless_unreadable():
+            self._require_readable(facts)
+            self._require_not_the_console(facts.gpu)
+            self._require_the_group(facts, target)
+            self._require_not_held_by_the_kernel(facts, planned)
+
+    def _require_a_menu(self, facts: Facts, target: Target) -> None:
+        from deviceplugin.changes.menus import menu_for
+
+        if not self.cards.pools.wants_dra([as_passthrough(facts.gpu, {})]):
+            raise Refusal("onDemand works only over DRA, and no selector under `dra` takes the card")
+        if len(group := self.cards.sharing(facts.gpu.address)) > 1:
+            raise Refusal(f"onDemand needs an IOMMU group for each card, and {' and '.join(group)} share one")
+        menu_for(target, facts, self.cards.slice_layout)
+        if PASSTHROUGH in target.vgpus and not facts.menu:
+            self._require_possible(facts, Target(PASSTHROUGH), plan(Target(PASSTHROUGH), facts))
 
     def plan_way_back(self, card: str, work: Work) -> Plan:
         """Raises Refusal. The rules do not count here, and the rest of its IOMMU group goes back too."""
@@ -175,6 +193,10 @@ class Planner:
 
 
 def target_of(rule: CardRule) -> Target:
+    if rule.on_demand:
+        return Target(
+            ON_DEMAND, {PASSTHROUGH if own.strip().lower() == PASSTHROUGH else own: 0 for own in rule.on_demand}
+        )
     return Target(rule.use, {name: int(count) for name, count in rule.vgpus.items()})
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from deviceplugin.api.saved import Target
 from deviceplugin.api.status import Kind
 from deviceplugin.changes.capacity import Wanted, is_mig, is_mixed, resolve
-from deviceplugin.changes.facts import HOST, PASSTHROUGH, Facts, NotYet, Refusal, TooFewVfs
+from deviceplugin.changes.facts import HOST, ON_DEMAND, PASSTHROUGH, Facts, NotYet, Refusal, TooFewVfs
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.host.sysfs import is_vfio_driver
@@ -44,6 +44,8 @@ def plan(target: Target, card: Facts, vfio_driver: str = VFIO_PCI) -> Plan:
         return _host(card, NVIDIA_DRIVER if card.gpu.is_gpu else _NVSWITCH_DRIVER, target.ends_mig)
     if not card.gpu.is_gpu:
         raise Refusal("an NVSwitch has no vGPUs")
+    if target.use == ON_DEMAND:
+        return Plan() if card.menu else _emptied(card)
     return _vgpus(target, card)
 
 
@@ -51,7 +53,7 @@ def _bind(function: Function, driver: str | None) -> steps.Bind:
     return steps.Bind(function.address, function.pci_id, driver, function.driver, overrules=True)
 
 
-def _delete(vgpus: list[Device]) -> list[Step]:
+def deletions(vgpus: list[Device]) -> list[Step]:
     return [
         steps.DeleteVgpu(one.id, one.vgpu_type or f"type {one.vgpu_type_id}", one.kind is Kind.MDEV) for one in vgpus
     ]
@@ -65,7 +67,7 @@ def clear_out(card: Facts, mig: bool | None, keep_vfs: bool = False) -> list[Ste
     sets_mig = mig is not None and card.mig not in (None, (mig, mig))
     instances = [steps.SetInstances(address, (), ())] if sets_mig and card.surveyed.mig else []
     vfs = [steps.SetVfs(address, on=False)] if card.vfs and (sets_mig or not keep_vfs) else []
-    return [*_delete(card.vgpus), *instances, *vfs, *[steps.SetMode(address, steps.MIG, bool(mig))] * sets_mig]
+    return [*deletions(card.vgpus), *instances, *vfs, *[steps.SetMode(address, steps.MIG, bool(mig))] * sets_mig]
 
 
 def _passthrough(card: Facts, driver: str) -> Plan:
@@ -91,24 +93,39 @@ def _host(card: Facts, driver: str, ends_mig: bool) -> Plan:
     return Plan(tuple(clear_out(card, mig=False if ends_mig or card.vgpus else None, keep_vfs=True)))
 
 
+def ready_for_vgpus(card: Facts, later: str = "") -> Plan:
+    """On NVIDIA's driver, with its VFs if it needs them."""
+    if not card.on_nvidia:
+        return Plan(tuple(_to_driver(card, NVIDIA_DRIVER)), "enable its VFs and " * card.needs_vfs + later)
+    if card.needs_vfs and not card.vfs:
+        return Plan((steps.SetVfs(card.gpu.address, on=True),), later)
+    if strays := [_bind(vf, NVIDIA_DRIVER) for vf in card.vfs if vf.driver != NVIDIA_DRIVER and card.needs_vfs]:
+        return Plan(tuple(strays), later)
+    if not (card.catalog and card.parents):
+        raise NotYet("NVIDIA's driver offers no vGPU types for it; is that the vGPU host driver?")
+    return Plan()
+
+
+def _emptied(card: Facts) -> Plan:
+    """As it must be before it is served on demand."""
+    later, one_size = "offer it on demand", [steps.SetMode(card.gpu.address, steps.MIXED, False)]
+    clearing = (*clear_out(card, mig=False, keep_vfs=True), *one_size * bool(card.surveyed.mixed))
+    return Plan(clearing, later) if card.on_nvidia and clearing else ready_for_vgpus(card, later)
+
+
 def _vgpus(target: Target, card: Facts) -> Plan:
-    address = card.gpu.address
     later = "create " + ", ".join(f"{count or 'as many as fit'} of {name}" for name, count in target.vgpus.items())
     wanted = resolve(target.vgpus, card) if card.catalog else []
     if not card.on_nvidia:
-        return Plan(tuple(_to_driver(card, NVIDIA_DRIVER)), "enable its VFs and " * card.needs_vfs + later)
+        return ready_for_vgpus(card, later)
     kept, surplus = _sort_out(wanted, card)
     if wanted and not surplus and _has_all(wanted, kept):
         return Plan()
     _require_nvml(wanted, card)
     if wanted and card.surveyed.mig is not None and card.surveyed.mig != is_mig(wanted):
         return Plan(tuple(clear_out(card, is_mig(wanted))), later)
-    if card.needs_vfs and not card.vfs:
-        return Plan((steps.SetVfs(address, on=True),), later)
-    if strays := [_bind(vf, NVIDIA_DRIVER) for vf in card.vfs if vf.driver != NVIDIA_DRIVER and card.needs_vfs]:
-        return Plan(tuple(strays), later)
-    if not (wanted and card.parents):
-        raise NotYet("NVIDIA's driver offers no vGPU types for it; is that the vGPU host driver?")
+    if (planned := ready_for_vgpus(card, later)).steps:
+        return planned
     changes = tuple(_change_vgpus(wanted, card))
     deleted, kinds = steps.deleted_by(changes), set(map(type, changes)) - {steps.SetInstances}
     return Plan(changes, confined=bool(kept) and len(kinds) == 1 and card.held.isdisjoint(deleted))
@@ -122,7 +139,7 @@ def _require_nvml(wanted: list[Wanted], card: Facts) -> None:
         raise NotYet(f"mixed sizes need NVML: {surveyed.nvml_problem or 'it does not offer them here'}")
 
 
-def _uuids(card: Facts, name: str) -> Iterator[str]:
+def uuids_for(card: Facts, name: str) -> Iterator[str]:
     return (str(uuid.uuid5(_UUIDS, f"{card.node_name}/{card.gpu.address}/{name}/{n}")) for n in itertools.count())
 
 
@@ -134,7 +151,7 @@ def _sort_out(wanted: list[Wanted], card: Facts) -> tuple[list[Device], list[Dev
     """The vGPUs that stay, and the rest. Held ones stay first, and then those that the next boot would make."""
     kept = []
     for one in wanted:
-        ours = set(itertools.islice(_uuids(card, one.name), one.number))
+        ours = set(itertools.islice(uuids_for(card, one.name), one.number))
         alike = [vgpu for vgpu in card.vgpus if _is_of(vgpu, one)]
         alike.sort(key=lambda v: (v.id not in card.held, v.id not in card.set_aside, v.id not in ours, v.id))
         kept += alike[: one.number]
@@ -154,7 +171,7 @@ def _change_vgpus(wanted: list[Wanted], card: Facts) -> Iterator[Step]:
     new = [one for one in wanted for _ in range(one.number - sum(_is_of(vgpu, one) for vgpu in kept))]
     if surplus and (unsure := next((o for o in new if o.number > 1 and not (o.facts.most or o.is_guess)), None)):
         raise NotYet(f"only NVML can say whether {unsure.number} of {unsure.name} fit: {card.surveyed.nvml_problem}")
-    yield from _delete(surplus)
+    yield from deletions(surplus)
     if sets_mode and not kept:
         yield steps.SetMode(address, steps.MIXED, is_mixed(wanted))
     if is_mig(wanted):
@@ -175,6 +192,6 @@ def _create(new: list[Wanted], kept: list[Device], card: Facts) -> Iterator[Step
         parent = card.gpu if card.gpu.mdev_capable else next(free, None)
         if parent is None:
             raise TooFewVfs("too few of its VFs can take a vGPU")
-        mdev = next(name for name in _uuids(card, one.name) if name not in taken) if parent.mdev_capable else None
+        mdev = next(name for name in uuids_for(card, one.name) if name not in taken) if parent.mdev_capable else None
         taken.add(mdev)
         yield steps.CreateVgpu(parent.address, one.facts.id, one.name, mdev, one.is_guess)

@@ -1,6 +1,7 @@
-"""What the daemon sees of provisioning and repair."""
+"""What the daemon sees of provisioning, repair and what is made on demand."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from deviceplugin.api.saved import State
 from deviceplugin.api.status import SourceState
@@ -12,18 +13,29 @@ from deviceplugin.changes.runner import STUCK, Runner
 from deviceplugin.config.schema import Config
 from deviceplugin.telemetry import Telemetry
 
+if TYPE_CHECKING:
+    from deviceplugin.changes.on_demand import OnDemand
+
 
 class Policies:
     """`wishes` gives them their say in each pass."""
 
     def __init__(
-        self, state: State, runner: Runner, provisioning: Provisioning, feedback: Feedback, telemetry: Telemetry
+        self,
+        state: State,
+        runner: Runner,
+        provisioning: Provisioning,
+        start_on_demand: Callable[[], "OnDemand"],
+        feedback: Feedback,
+        telemetry: Telemetry,
     ) -> None:
         self.runner = runner
         self._boot = state.boot
         self._provisioning = provisioning
         self._repair = Repair(state, runner, feedback, telemetry)
-        self._said = Changing({}, dict(state.boot.writing), dict(state.boot.confined))
+        self._start_on_demand = start_on_demand
+        self._on_demand: OnDemand | None = None
+        self._said = Changing.as_saved(state.boot)
         self._swapped_at = {key: card.replaced_at for key, card in state.cards.items()}
 
     def wishes(self, cards: Cards) -> list[Observation]:
@@ -33,7 +45,10 @@ class Policies:
                 self.allow_more(key)  # the tries were another card's
         writing = self.runner.writing()
         progress = self._provisioning.consider(cards, writing)
-        said, self._said = self._said, Changing(progress, writing, dict(self._boot.confined))
+        if self._on_demand or self._boot.menus or any(rule.on_demand for rule in cards.config.cards):
+            self._on_demand = self._on_demand or self._start_on_demand()
+            self._on_demand.consider(cards, progress)
+        said, self._said = self._said, Changing.as_saved(self._boot, progress)
         if self._said != said:
             return [self._said]
         self._repair.consider(cards, writing)
@@ -44,6 +59,7 @@ class Policies:
         used = {
             "repair tries": self._repair.allow_more(card),
             "provisioning tries": self._provisioning.allow_more(card),
+            "failures on demand": self._on_demand and self._on_demand.allow_more(card),
         }
         return {name for name, were_used in used.items() if were_used}
 

@@ -21,7 +21,7 @@ from deviceplugin.changes.facts import LeftAlone, NotYet, Refusal, in_words
 from deviceplugin.changes.hindrances import Hindrances
 from deviceplugin.changes.planner import LABELS, Planner, standing_with, target_of
 from deviceplugin.changes.plans import Plan
-from deviceplugin.changes.runner import ITS_TURN, STUCK, TRIES, Runner
+from deviceplugin.changes.runner import DRIVER_TAKES, ITS_TURN, STUCK, TRIES, Runner
 from deviceplugin.changes.turns import Turns
 from deviceplugin.config.schema import CardRule
 from deviceplugin.config.settings import Settings
@@ -32,7 +32,6 @@ from deviceplugin.logs import fields
 
 _log = logging.getLogger(__name__)
 
-_DRIVER_TAKES = 15.0  # from a step to the types that it brings
 _SURVEY_AGAIN = 60.0
 _ITS_GROUP = "the other cards of its IOMMU group"
 
@@ -103,7 +102,7 @@ class Provisioning:
 
     def _unless_settled(self, address: str, rule: CardRule | None, is_unsure: bool, unbind: str | None) -> Progress:
         card, settled = self._cards.by_address[address], self._settled.pop(address, None)
-        basis = card.found, self._cards.pools, card.cordons, unbind
+        basis = card.found, self._cards.pools, card.cordons, unbind, card.menu is None, self._cards.slice_layout
         if settled and settled[0] == basis:
             self._settled[address] = settled
             return settled[1]
@@ -256,7 +255,7 @@ class Provisioning:
             if planned.steps and work.confined and not planned.confined:
                 raise Refusal("a VM has one of the new vGPUs")
         except Refusal as refusal:
-            if isinstance(refusal, NotYet) and now < self._turns.wrote_at.get(card, 0.0) + _DRIVER_TAKES:
+            if isinstance(refusal, NotYet) and now < self._turns.wrote_at.get(card, 0.0) + DRIVER_TAKES:
                 self._feedback.look_again_in(1.0)
                 return self._pause(card, f"the driver ({refusal})")
             self._fail(card, str(refusal), may_pass=isinstance(refusal, NotYet))
@@ -282,6 +281,7 @@ class Provisioning:
 
     def _write_when_free(self, card: str, work: Work, planned: Plan) -> Progress:
         waits = self._cards.who_holds(card, deleted_by(planned.steps) if planned.confined else None)
+        waits = waits or ("its last claims on demand to end" if self._cards.by_address[card].menu else None)
         if not waits and (user := self._turns.in_use.get(card)):
             self._turns.look(card, planned)
             waits = user

@@ -36,7 +36,12 @@ def render(status: Status, everything: bool) -> Iterator[str]:
                     yield from _device(device, "  ", f"  {_numa(device)}")
             else:
                 yield from _vgpus(gpu, devices, everything)
-    if not status.resources:
+    if on_demand := [card for card in status.cards if card.on_demand]:
+        yield click.style("On demand", bold=True)
+        for card in on_demand:
+            free = (f"{count} × {name.partition('/')[2]}" for name, count in (card.on_demand or {}).items() if count)
+            yield wrapped(" or ".join(free) or "nothing more", f"  {printable(card.address)}  could give ", "    ")
+    elif not status.resources:
         yield "No device is offered."
     if status.not_offered:
         yield "\n" + click.style("Not offered", bold=True)

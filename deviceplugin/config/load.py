@@ -5,10 +5,12 @@ from pathlib import Path
 from deviceplugin.api import reasons
 from deviceplugin.config import yaml_text
 from deviceplugin.config.convert import convert
-from deviceplugin.config.schema import CONFIGURABLE_REASONS, MAX_REASON, Config, ConfigError
-from deviceplugin.config.values import Count, short_type
+from deviceplugin.config.schema import CONFIGURABLE_REASONS, MAX_REASON, NO_MIG_ON_DEMAND, Config, ConfigError
+from deviceplugin.config.values import Count, short_type, sizes_of
 from deviceplugin.files import read_regular
 from deviceplugin.text import cause, nearest
+
+_ONE_OF = "give either vgpus, or onDemand, or use: passthrough or host"
 
 
 def read_text(path: Path) -> str:
@@ -63,12 +65,19 @@ def _check_pools(config: Config) -> None:
 
 def _check_cards(config: Config) -> None:
     for index, rule in enumerate(config.cards):
-        names = [short_type(name).lower() for name in rule.vgpus]
+        names = [short_type(name).lower() for name in (*rule.vgpus, *rule.on_demand)]
         for key, is_wrong, why in (
-            ("", (rule.use == "vgpu") != bool(rule.vgpus), "give either vgpus, or use: passthrough or host"),
+            ("", sum(map(bool, (rule.use != "vgpu", rule.vgpus, rule.on_demand))) != 1, _ONE_OF),
             (".match.vgpuType", rule.match.vgpu_type, "a rule selects cards, not vGPUs"),
-            (".vgpus", len(set(names)) < len(names) or "" in names, "a type is empty, or is given twice"),
+            (
+                ".onDemand" if rule.on_demand else ".vgpus",
+                len(set(names)) < len(names) or "" in names,
+                "a type is empty, or is given twice",
+            ),
             (".vgpus", list(rule.vgpus.values()).count(Count(0)) > 1, "only one type can be max"),
+            (".onDemand", rule.on_demand and names == ["passthrough"], "with no vGPU type, write use: passthrough"),
+            (".onDemand", rule.on_demand and not config.dra, "it works only over DRA; list the cards under `dra` too"),
+            (".onDemand", rule.on_demand and any(sizes_of(name)[0] for name in names), NO_MIG_ON_DEMAND),
         ):
             if is_wrong:
                 raise ConfigError(f"cards[{index}]{key}: {why}")

@@ -23,6 +23,7 @@ NvmlMode = Literal["on", "poll-only", "off"]
 VfioNodes = Literal["group", "both"]
 # Words that stored files may have, with what they mean now.
 RETIRED_WORDS: dict[object, dict[str, str]] = {VfioNodes: {"cdev": "both"}}
+NO_MIG_ON_DEMAND = "MIG-backed types cannot be made on demand; declare them under vgpus"
 MAX_REASON = 500  # characters, for a cordon
 CONFIGURABLE_REASONS = tuple(code for code in reasons.REASONS if reasons.configurable(code))
 
@@ -65,6 +66,7 @@ class CardRule(_Section, frozen=True):
     match: Selector
     use: Literal["vgpu", "passthrough", "host"] = "vgpu"
     vgpus: Annotated[dict[str, Count], "A type's name or ID, to a count for each card."] = {}
+    on_demand: Annotated[tuple[str, ...], "The vGPU types, and `passthrough`, that a claim may ask for."] = ()
 
 
 class Rollout(_Section, frozen=True):

@@ -129,6 +129,12 @@ def short_type(name: str) -> str:
     return "".join(name.replace("_", " ").split()[-1:])
 
 
+def sizes_of(name: str) -> tuple[int, int]:
+    """MIG slices and gigabytes: 0 and 2 for GRID T4-2Q, or 2 and 10 for GRID A100-2-10C."""
+    match = re.fullmatch(r".*?(?:-([0-9]))?-([0-9]+)[A-Z]+[0-9]?", name.upper())
+    return (int(match[1] or 0), int(match[2])) if match else (0, 0)
+
+
 class ResourceName(str):
     """An extended resource's name that the kubelet accepts, with its domain."""
 

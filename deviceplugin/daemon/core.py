@@ -36,6 +36,7 @@ from deviceplugin.tasks import Prompt, Supervisor
 from deviceplugin.telemetry import Telemetry
 
 if TYPE_CHECKING:
+    from deviceplugin.changes.on_demand import OnDemand
     from deviceplugin.changes.policies import Policies
     from deviceplugin.dra.driver import Driver
     from deviceplugin.report.cluster import ClusterReporter
@@ -225,7 +226,7 @@ class Daemon:
     def _ask_changes(self, cards: Cards) -> Sequence[Observation]:
         if self._changes is None:
             state, boot = self.state, self.state.boot
-            is_begun = boot.work or boot.writing or boot.repairs or boot.places or state.stops
+            is_begun = boot.work or boot.writing or boot.repairs or boot.places or boot.menus or state.stops
             if not (cards.config.cards or cards.config.repair != "off" or is_begun):
                 return ()
             self._changes = self._start_changes()
@@ -245,7 +246,14 @@ class Daemon:
             budget = ClusterBudget(state, loop, self._kube, own.node_name or "", own.pod_namespace or _NAMESPACE)
             self._tasks.start("rollout", budget.run)
         provisioning = Provisioning(own, state, runner, budget, loop, self._nvml.quiet)
-        return Policies(state, runner, provisioning, loop, self._telemetry)
+
+        def start_on_demand() -> "OnDemand":
+            from deviceplugin.changes.on_demand import OnDemand
+
+            self._handout.maker = maker = OnDemand(own, state, runner, loop)
+            return maker
+
+        return Policies(state, runner, provisioning, start_on_demand, loop, self._telemetry)
 
     def _report(self, earlier: Cards | None, cards: Cards) -> None:
         if self._dra:

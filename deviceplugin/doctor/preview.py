@@ -12,12 +12,11 @@ from deviceplugin.api.status import OVER_DRA, Stage
 from deviceplugin.cards.card import Card, Cards
 from deviceplugin.cards.devices import as_passthrough
 from deviceplugin.changes.capacity import resolve
-from deviceplugin.changes.facts import PASSTHROUGH, VGPU, Facts, Refusal, in_words
+from deviceplugin.changes.facts import ON_DEMAND, PASSTHROUGH, VGPU, Facts, Refusal, in_words
 from deviceplugin.changes.planner import LABELS, Planner
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.doctor.survey import OneLook
-from deviceplugin.host import pci_ids
 from deviceplugin.host.device import Device
 from deviceplugin.host.writer import programs
 from deviceplugin.host.writer.steps import deleted_by
@@ -42,7 +41,7 @@ async def _preview(settings: Settings, config: Config) -> Preview:
         else:
             plans.append(await _plan_of(shown, targets[card], planner, look, settings))
     changing = {shown.address: targets[shown.address] for shown in plans if shown.stage is Stage.DIFFERS}
-    capacity = _capacity(planner, changing, settings)
+    capacity = _capacity(planner, changing)
     return Preview(config.provision, plans, capacity, _rule_uses(look.cards), declared_types(look.cards))
 
 
@@ -71,26 +70,32 @@ def _counted(target: Target, card: Facts) -> Target:
     with contextlib.suppress(Refusal):
         if target.use == VGPU:
             return Target(VGPU, {one.name: 0 if one.is_guess else one.number for one in resolve(target.vgpus, card)})
+        if target.use == ON_DEMAND:
+            known = (resolve({typed: 0}, card)[0] for typed in target.vgpus if typed != PASSTHROUGH)
+            counts = {own.name: 0 if own.is_guess else own.number for own in known}
+            return Target(ON_DEMAND, counts | dict.fromkeys(target.vgpus.keys() & {PASSTHROUGH}, 1))
     return target
 
 
-def _capacity(planner: Planner, changing: dict[str, Target], settings: Settings) -> dict[str, Capacity]:
-    cards, products = planner.cards, pci_ids.find(settings.paths.root, settings.pci_ids)[1]
+def _capacity(planner: Planner, changing: dict[str, Target]) -> dict[str, Capacity]:
+    cards, on_demand = planner.cards, {key for key, target in changing.items() if target.use == ON_DEMAND}
     before, after, unsure = Counter[str](), Counter[str](), Counter[str]()
 
     def count(counter: Counter[str], card: Card, device: Device, number: int = 1) -> None:
         if not device.is_companion and (name := cards.pools.resource_of(device)):
-            counter[OVER_DRA * card.over_dra + name] += number
+            counter[OVER_DRA * (card.over_dra or (counter is not before and card.address in on_demand)) + name] += (
+                number
+            )
 
     for address, card in cards.by_address.items():
-        for device in card.devices.values():
+        for device in [slot.device for slot in card.slots.values()] or card.devices.values():
             count(before, card, device)
             count(after, card, device, address not in changing)
         if address in changing:
-            target = _counted(changing[address], facts := planner.facts(address))
-            if target.use == PASSTHROUGH:
-                count(after, card, as_passthrough(facts.gpu, products))
-            for typed, number in target.vgpus.items():
+            target = _counted(changing[address], planner.facts(address))
+            if card.found.whole and PASSTHROUGH in (target.use, *target.vgpus):
+                count(after, card, card.found.whole)
+            for typed, number in (item for item in target.vgpus.items() if item[0] != PASSTHROUGH):
                 count(after if number else unsure, card, as_declared(card, typed), number or 1)
     return {name: Capacity(before[name], after[name], unsure[name]) for name in sorted({*before, *after, *unsure})}
 

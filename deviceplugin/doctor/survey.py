@@ -1,6 +1,7 @@
 """One look at the node: the daemon's word if one answers, or else the daemon's own code, run once."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -8,9 +9,9 @@ from msgspec.structs import replace
 
 from deviceplugin.api import admin
 from deviceplugin.api.status import SourceState, Status
-from deviceplugin.cards.card import Cards
+from deviceplugin.cards.card import Cards, SliceLayout
 from deviceplugin.cards.incident_queue import IncidentQueue
-from deviceplugin.cards.observations import Changing, Labelled, Observation, Polled, Scanned
+from deviceplugin.cards.observations import Changing, Labelled, Observation, Polled, Scanned, Sides
 from deviceplugin.cards.tracker import Tracker
 from deviceplugin.changes.planner import Planner
 from deviceplugin.changes.runner import order_for
@@ -67,7 +68,8 @@ async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
     log = look.read_kernel_log()
     nvml = await look.poll_nvml() if use_nvml else SourceState("nvml", "off")
     planner = await look.planner()
-    look.tell(Changing({card: planner.standing(card, target) for card, target in planner.targets().items()}))
+    progress = {card: planner.standing(card, target) for card, target in planner.targets().items()}
+    look.tell(Changing.as_saved(look.state.boot, progress))
     sources = [look.scanner.source_state, source.source_state, log, nvml]
     return Survey(
         settings, look.cards.snapshot, describe(look.cards, look.state, settings.node_name, {}, sources), False
@@ -141,12 +143,27 @@ class OneLook:
 
     async def planner(self) -> Planner:
         """One that has asked each card with a rule for vGPUs what it can give."""
+        if any(rule.on_demand for rule in self.cards.config.cards):
+            self.tell(Sides(frozenset(self.state.dra_cards), layout=await self._slice_layout()))
         planner = Planner(self._settings, self.cards)
         for card, target in planner.targets().items():
             if planner.needs_survey(card, target) and not planner.why_left_alone(card):
                 self.tell(planner.take_survey(card, await self.ask_writer(card)))
                 planner.cards = self.cards
         return planner
+
+    async def _slice_layout(self) -> SliceLayout:
+        """If it may not ask, as before DRA is turned on, it goes by the tightest limits."""
+        from deviceplugin.dra.counted_slices import ask_for_layout
+        from deviceplugin.dra.slices import Owner
+
+        own = self._settings
+        if own.kube_api is not False and own.node_name:
+            with contextlib.suppress(Exception):
+                client = await Kube(own.node_name).client()
+                uid = (await client.patch_node())["metadata"]["uid"]
+                return await ask_for_layout(client, Owner(own.dra_driver, own.node_name, uid))
+        return SliceLayout.TOGETHER
 
     async def poll_nvml(self) -> SourceState:
         settings, config = self._settings, self._tracker.config

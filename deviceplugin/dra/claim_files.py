@@ -75,7 +75,12 @@ class ClaimFiles:
 
     def _metadata(self, uid: str, claim: PreparedClaim, request: str) -> bytes:
         devices = [
-            {"driver": self.driver, "pool": self.pool, "name": device.name, "attributes": device.attributes}
+            {
+                "driver": self.driver,
+                "pool": device.pool or self.pool,
+                "name": device.name,
+                "attributes": device.attributes,
+            }
             for device in claim.devices
             if device.request == request
         ]

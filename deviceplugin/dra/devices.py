@@ -1,6 +1,7 @@
 """A card's devices as DRA knows them. Their health is the card's, with no check of its own."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from deviceplugin.api import reasons
 from deviceplugin.api.status import Kind
@@ -10,12 +11,20 @@ from deviceplugin.holders.claims import dra_name
 from deviceplugin.host.device import COMPANION_CLASSES
 from deviceplugin.host.snapshot import NVSWITCH_CLASS
 
+if TYPE_CHECKING:
+    from deviceplugin.cards.slots import Slot
+
 Attributes = dict[str, dict[str, str | int]]
 
 FOLLOWS = "sharesGroupWith"
 _STANDARD = "resource.kubernetes.io/"
 _MAX_TEXT = 64  # bytes
 _CLASSES = {**COMPANION_CLASSES, NVSWITCH_CLASS: "nvswitch"}
+
+
+def pools_of(node: str, driver: str) -> tuple[str, str]:
+    """The second has the cards that are served on demand. Schedulers mix up the counters of pools with one name."""
+    return node, f"{node}/{driver}"
 
 
 def stands_against_claims(obstacle: Finding, card: Card) -> bool:
@@ -30,7 +39,7 @@ def served(card: Card) -> dict[str, Verdict]:
 
 def offered(card: Card) -> dict[str, Attributes]:
     """Even a held device leaves for a precaution, or the scheduler would hand it on before we heard of its release."""
-    verdicts = served(card).items() if card.over_dra else ()
+    verdicts = served(card).items() if card.over_dra and not card.menu else ()
     return {name: attributes_of(own, card) for name, own in verdicts if not (own.obstacles or own.kept_name)}
 
 
@@ -45,7 +54,7 @@ def marking_followers(devices: Mapping[str, Attributes]) -> dict[str, Attributes
     return marked
 
 
-def attributes_of(verdict: Verdict, card: Card) -> Attributes:
+def attributes_of(verdict: "Verdict | Slot", card: Card) -> Attributes:
     device, resource = verdict.device, verdict.resource
     values = {
         "mdevUUID" if device.kind is Kind.MDEV else f"{_STANDARD}pciBusID": device.id,

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Iterator
+from typing import TYPE_CHECKING, Any
 
 from deviceplugin.api import reasons
 from deviceplugin.api.status import SourceState
@@ -13,7 +13,7 @@ from deviceplugin.cards.card import Card, Cards
 from deviceplugin.cards.observations import Feedback, Observation, Sides
 from deviceplugin.config.settings import Settings
 from deviceplugin.dra.claim_files import ClaimFiles
-from deviceplugin.dra.devices import Attributes, marking_followers, offered, served
+from deviceplugin.dra.devices import Attributes, marking_followers, offered, pools_of, served
 from deviceplugin.dra.preparer import Preparer
 from deviceplugin.dra.publisher import NO_API, Publisher
 from deviceplugin.dra.server import Server
@@ -26,6 +26,9 @@ from deviceplugin.state.store import Store
 from deviceplugin.tasks import Supervisor
 from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import code_of
+
+if TYPE_CHECKING:
+    from deviceplugin.dra.counted_slices import Listing
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +60,7 @@ class Driver:
         self._has_stood_back = False
         self._reported: object = None
         self._by_card: dict[str, tuple[Card, dict[str, Attributes], dict[str, str]]] = {}
+        self._listings: dict[str, tuple[Card, set[str], Listing]] = {}
         self._files = ClaimFiles(settings.cdi_dir, claims.driver, settings.node_name or "")
         self._publisher = publisher = Publisher(claims.driver, settings, kube, feedback)
         self._preparer = Preparer(store.state, handout, feedback, self._files, self._fetch)
@@ -97,11 +101,16 @@ class Driver:
         sides = self._sides.move(cards, lambda card: publisher.promise_on(card.address, _sound(card)))
         on_dra = (card for card in cards.by_address.values() if card.address in sides.over_dra)
         promised = {subject: why for card in on_dra for subject, why in self._promises_on(card) if why}
-        said, self._said = self._said, sides._replace(promised=promised, obstacle=self._obstacle())
+        said, self._said = (
+            self._said,
+            sides._replace(promised=promised, obstacle=self._obstacle(), layout=publisher.layout),
+        )
         return [] if self._said == said else [self._said]
 
     def _promises_on(self, card: Card) -> Iterator[tuple[str, str | None]]:
         """They matter only to a change, which first withdraws what it touches and waits for its holders."""
+        if card.menu and not card.menu.closing:
+            return
         if card.withheld and not card.holders.by_device and (sound := _sound(card)):
             yield card.address, self._publisher.promise_on(card.address, sound)
         for key in card.devices.keys() & card.leaving:
@@ -133,10 +142,29 @@ class Driver:
         for key, holder in cards.holders.by_device.items() if podless else ():
             if holder.claim in podless and key in cards.verdicts:
                 devices.pop(dra_name(cards.verdicts[key].device), None)
-        self._publisher.publish(marking_followers(devices))
-        health = {device.name: "gone: it has gone" for claim in self._claims.saved.values() for device in claim.devices}
-        self._server.report(health | {name: why for *_, own in self._by_card.values() for name, why in own.items()})
+        self._publisher.publish(marking_followers(devices), self._on_demand(cards, podless))
+        plain, counted = pools_of(self._files.pool, self._files.driver)
+        claimed = (device for claim in self._claims.saved.values() for device in claim.devices)
+        health = {(device.pool or plain, device.name): "gone: it has gone" for device in claimed}
+        for card, _, own in self._by_card.values():
+            for name, why in own.items():
+                health[counted if card.menu or (counted, name) in health else plain, name] = why
+        self._server.report(health)
         self._revoke_outdated(cards)
+
+    def _on_demand(self, cards: Cards, podless: Container[str]) -> "list[Listing] | None":
+        served = [card for key in self._sides.saved if (card := cards.by_address.get(key)) and card.menu]
+        if not (served or any(rule.on_demand for rule in cards.config.cards)):
+            return None
+        from deviceplugin.dra.counted_slices import listing_of
+
+        earlier, self._listings = self._listings, {}
+        for card in served:
+            ending = {key for key, holder in card.holders.by_device.items() if holder.claim in podless}
+            known = earlier.get(card.address)
+            is_known = known and known[0] is card and known[1] == ending
+            self._listings[card.address] = known if known and is_known else (card, ending, listing_of(card, ending))
+        return [listing for _, (*_, listing) in sorted(self._listings.items())]
 
     def _revoke_outdated(self, cards: Cards) -> None:
         """Group numbers are reused, so a container that starts late must not get the node of a device that is gone."""
@@ -166,7 +194,8 @@ class Driver:
 def _sound(card: Card) -> set[str]:
     """The names of the devices that a claim could be given, but for planned work."""
     planned = (reasons.CHANGING_SIDES, reasons.PROVISIONING, reasons.UNDER_REPAIR)
-    return {name for name, own in served(card).items() if all(found.reason in planned for found in own.obstacles)}
+    obstacles = {name: own.obstacles for devices in (served(card), card.slots) for name, own in devices.items()}
+    return {name for name, own in obstacles.items() if all(found.reason in planned for found in own)}
 
 
 def _health(card: Card) -> dict[str, str]:

@@ -13,7 +13,7 @@ from deviceplugin.api.saved import PreparedClaim, PreparedDevice, State
 from deviceplugin.cards.card import Card, Cards, Verdict
 from deviceplugin.cards.observations import Feedback
 from deviceplugin.dra.claim_files import ClaimFiles
-from deviceplugin.dra.devices import attributes_of, stands_against_claims
+from deviceplugin.dra.devices import attributes_of, pools_of, stands_against_claims
 from deviceplugin.handout.handout import Handout, Refused
 from deviceplugin.health.finding import Finding
 from deviceplugin.holders.book import HolderBook
@@ -38,14 +38,17 @@ def allocated_to(claim: Mapping[str, Any], driver: str) -> list[dict[str, Any]]:
 
 
 class _Claim:
-    """As the handout sees it. `record` has no devices until it has taken them, and `requests` are by device name."""
+    """As the handout sees it. `record` has no devices until it has taken them.
 
-    def __init__(self, uid: str, record: PreparedClaim, requests: Mapping[str, str]) -> None:
-        self._uid, self.record, self._requests = uid, record, requests
+    `names` has the request and the pool of each device.
+    """
+
+    def __init__(self, uid: str, record: PreparedClaim, names: Mapping[str, tuple[str, str]]) -> None:
+        self._uid, self.record, self.names = uid, record, names
         self._wanted: dict[str, tuple[Verdict, Card]] = {}
 
     def wants(self, cards: Cards) -> Sequence[Verdict]:
-        for name in sorted(self._requests):
+        for name in sorted(self.names):
             verdict = cards.verdicts.get(device_of(name))
             if not (verdict and verdict.over_dra and dra_name(verdict.device) == name):
                 raise Refused(f"{name[:80]} is not on this node now, or is no longer served over DRA")
@@ -62,11 +65,9 @@ class _Claim:
 
     def take(self, book: HolderBook, nodes: Mapping[str, Sequence[str]]) -> None:
         devices = (
-            PreparedDevice(
-                key, name, card.address, self._requests[name], tuple(nodes[key]), attributes_of(verdict, card)
-            )
-            for name, (verdict, card) in self._wanted.items()
-            for key in [verdict.device.id]
+            PreparedDevice(key, name, card.address, request, tuple(nodes[key]), attributes_of(own, card), pool)
+            for name, (own, card) in self._wanted.items()
+            for key, (request, pool) in [(own.device.id, self.names[name])]
         )
         self.record = replace(self.record, devices=tuple(devices))
         book.gave_claim(self._uid, self.record)
@@ -95,7 +96,7 @@ class Preparer:
             earlier = self._state.dra_claims.get(uid)
             is_repeat = earlier is not None and earlier.boot == self._state.boot.id
             if earlier and is_repeat:
-                claim = _Claim(uid, earlier, {device.name: device.request for device in earlier.devices})
+                claim = _Claim(uid, earlier, {device.name: (device.request, device.pool) for device in earlier.devices})
             else:
                 claim = await self._from_api_server(uid, namespace, name)
             self._handout.refresh_holders()
@@ -139,14 +140,14 @@ class Preparer:
             raise Refused(f"cannot get the claim from the API server: {cause(error)[:300]}") from error
         if found["metadata"]["uid"] != uid:
             raise Refused("the claim has been replaced by another of its name")
-        results = allocated_to(found, self._files.driver)
-        if not results or any(result["pool"] != self._files.pool for result in results):
+        results, pools = allocated_to(found, self._files.driver), pools_of(self._files.pool, self._files.driver)
+        if not results or any(result["pool"] not in pools for result in results):
             raise Refused("the claim is not allocated on this node")
         if any(result.get("adminAccess") for result in results):
             raise Refused("adminAccess is not served: a VFIO device can be opened only once")
         # A subrequest's name is left out, as the kubelet and KubeVirt need.
-        requests = {result["device"]: result["request"].partition("/")[0] for result in results}
-        if not all(map(_FILE_NAME.fullmatch, requests.values())):
+        requests = {result["device"]: (result["request"].partition("/")[0], result["pool"]) for result in results}
+        if not all(_FILE_NAME.fullmatch(request) for request, _ in requests.values()):
             raise Refused("a request's name is not a DNS label")
         users = found["status"].get("reservedFor", ())
         pods = tuple((user["name"], user["uid"]) for user in users if user["resource"] == "pods")[:_MAX_PODS]

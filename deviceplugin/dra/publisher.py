@@ -2,17 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from deviceplugin.addresses import first_function
 from deviceplugin.api.status import SourceState
+from deviceplugin.cards.card import SliceLayout
 from deviceplugin.cards.observations import Feedback
 from deviceplugin.config.settings import Settings
-from deviceplugin.dra.devices import Attributes
+from deviceplugin.dra.devices import Attributes, pools_of
 from deviceplugin.dra.preparer import allocated_to
-from deviceplugin.dra.slices import Owner, writes_for
+from deviceplugin.dra.slices import Owner, Writes, writes_for
 from deviceplugin.holders.claims import device_of
 from deviceplugin.host.container_runtime import cdi_support
 from deviceplugin.kube import Kube, KubeError
@@ -20,6 +21,7 @@ from deviceplugin.tasks import Prompt, backoff
 from deviceplugin.text import cause, some
 
 if TYPE_CHECKING:
+    from deviceplugin.dra.counted_slices import Listing
     from deviceplugin.kube.client import KubeClient
 
 NO_API = "the plugin runs with --no-kube-api, so it can publish no ResourceSlice"
@@ -38,6 +40,8 @@ class Publisher:
     def __init__(self, driver: str, settings: Settings, kube: Kube, feedback: Feedback) -> None:
         self.runtime = ""
         self.no_cdi: str | None = None
+        self.layout: SliceLayout | None = None
+        self._listings: Sequence[Listing] | None = None  # None unless anything is to be served on demand
         self.may_write = settings.kube_api is not False
         self._driver = driver
         self._settings = settings
@@ -73,10 +77,10 @@ class Publisher:
             return SourceState(_SOURCE, "reduced", f"cannot watch ResourceSlices ({self._watch_problem})")
         return SourceState(_SOURCE, "working" if self._owner else "idle")
 
-    def publish(self, devices: Mapping[str, Attributes]) -> None:
-        if devices != self._devices:
-            self._devices = devices
-            self._resting &= not devices or self._settings.kube_api is False
+    def publish(self, devices: Mapping[str, Attributes], listings: "Sequence[Listing] | None") -> None:
+        if (devices, listings) != (self._devices, self._listings):
+            self._devices, self._listings = devices, listings
+            self._resting &= (not devices and listings is None) or self._settings.kube_api is False
             self.prompt()
 
     def rest(self) -> None:
@@ -109,13 +113,18 @@ class Publisher:
         return f"the claim {waits}" if waits else "any claim that the scheduler has just allocated"
 
     def _card_of(self, name: str) -> str | None:
-        verdict = self._feedback.cards.verdicts.get(device_of(name))
-        return verdict.device.card if verdict else None
+        cards = self._feedback.cards
+        verdict, on_demand = (
+            cards.verdicts.get(device_of(name)),
+            (c for c in cards.by_address.values() if name in c.slots),
+        )
+        return verdict.device.card if verdict else next((card.address for card in on_demand), None)
 
     async def keep_publishing(self) -> None:
         failures = 0
         while True:
-            rest = _RESYNC_UNWATCHED if self._watch_problem or self.no_cdi else _RESYNC
+            is_gated = self.layout is SliceLayout.NO_COUNTERS
+            rest = _RESYNC_UNWATCHED if self._watch_problem or self.no_cdi or is_gated else _RESYNC
             await self._prompted.sleep(backoff(failures, _FIRST_RETRY, _MAX_RETRY) if failures else rest)
             if self._resting:
                 continue
@@ -133,6 +142,7 @@ class Publisher:
 
     async def _sync(self, client: "KubeClient") -> None:
         own, existing = self._settings, await client.slices(self._driver)
+        is_anew = self._owner is None or not existing
         if self._owner is None or not existing:
             node = await client.patch_node()
             self.runtime = node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion", "")
@@ -142,25 +152,43 @@ class Publisher:
         if (devices := {} if self.no_cdi else self._devices) is None:
             return
         cards = {first_function(str(attributes["physicalGpu"]["string"])) for attributes in devices.values()}
-        listed = cards.union(devices)
+        listings = () if self.no_cdi else self._listings or ()
+        listed = cards.union(devices, (own.address for own in listings if own.devices))
+        counted = [
+            found for found in existing if found["spec"]["pool"]["name"] == pools_of(client.node, self._driver)[1]
+        ]
         # A write that fails may have been made all the same.
         self._listed = None if self._listed is None else self._listed | listed
-        writes = await asyncio.to_thread(writes_for, self._owner, devices, existing)
-        for wanted in writes.put:
-            await client.put_slice(wanted)
-        for name in writes.delete:
-            await client.delete_slice(name)
+        writes = await asyncio.to_thread(writes_for, self._owner, devices, [s for s in existing if s not in counted])
+        await self._write(client, writes)
+        if counted or self._listings is not None:
+            from deviceplugin.dra import counted_slices
+
+            if is_anew or self.layout in (None, SliceLayout.NO_COUNTERS):
+                self.layout = await counted_slices.ask_for_layout(client, self._owner)
+            await self._write(client, counted_slices.writes_for(self._owner, listings, self.layout, counted))
         self._left_at |= dict.fromkeys([None] if self._listed is None else self._listed - listed, time.monotonic())
         self._left_at.setdefault(None, time.monotonic())
         self._listed = listed
         if self._wants_claims:
             await self._list_claims(client)
 
+    async def _write(self, client: "KubeClient", writes: Writes) -> None:
+        for wanted in writes.put:
+            kept = await client.put_slice(wanted)
+            if "sharedCounters" in wanted["spec"] and "sharedCounters" not in kept["spec"]:
+                self.layout = SliceLayout.NO_COUNTERS  # the gate has been turned off since
+                await client.delete_slice(wanted["metadata"]["name"])
+                raise KubeError(self.layout.value)
+        for name in writes.delete:
+            await client.delete_slice(name)
+
     async def _list_claims(self, client: "KubeClient") -> None:
         asked, found, problem = time.monotonic(), {}, None
+        pools = pools_of(client.node, self._driver)
         try:
             async for claim in client.claims():
-                if names := {own["device"] for own in allocated_to(claim, self._driver) if own["pool"] == client.node}:
+                if names := {own["device"] for own in allocated_to(claim, self._driver) if own["pool"] in pools}:
                     found[f"{claim['metadata']['namespace']}/{claim['metadata']['name']}"] = names
             self._allocated = asked, found
         except Exception as error:

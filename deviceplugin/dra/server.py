@@ -48,12 +48,12 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
         self._files = claim_files
         self._telemetry = telemetry
         self._on_registered = on_registered
-        self._health: Mapping[str, str] = {}
+        self._health: Mapping[tuple[str, str], str] = {}
         self._health_changed = asyncio.Event()
         self.problem: str | None = "not registered yet"
 
-    def report(self, health: Mapping[str, str]) -> None:
-        """By device name: what is wrong with it, or nothing."""
+    def report(self, health: Mapping[tuple[str, str], str]) -> None:
+        """By pool and device name: what is wrong with it, or nothing."""
         if health != self._health:
             changed, self._health, self._health_changed = self._health_changed, health, asyncio.Event()
             changed.set()
@@ -123,7 +123,7 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
         devices = [
             dra_pb2.Device(
                 request_names=[one.request],
-                pool_name=self._pool,
+                pool_name=one.pool or self._pool,
                 device_name=one.name,
                 cdi_device_ids=[self._files.cdi_id(claim.uid, one)],
             )
@@ -139,9 +139,9 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
     async def _watch(self, request: bytes, context: Any) -> AsyncIterator[drahealth_pb2.Report]:
         while True:
             changed, report = self._health_changed, drahealth_pb2.Report()
-            for name, trouble in self._health.items():
+            for (pool, name), trouble in self._health.items():
                 report.devices.add(
-                    device=drahealth_pb2.DeviceName(pool_name=self._pool, device_name=name),
+                    device=drahealth_pb2.DeviceName(pool_name=pool, device_name=name),
                     health=drahealth_pb2.UNHEALTHY if trouble else drahealth_pb2.HEALTHY,
                     last_updated_time=int(time.time()),
                     message=printable(trouble)[:_MAX_MESSAGE],

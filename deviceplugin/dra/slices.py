@@ -13,11 +13,12 @@ Slice = dict[str, Any]
 
 
 class Owner(NamedTuple):
-    """The node's name is also its pool's."""
-
     driver: str
     node: str
     uid: str
+
+    def slice_name(self, ending: object) -> str:
+        return f"{self.node[:_MAX_NODE_NAME]}-{self.driver}-{ending}"
 
 
 class Writes(NamedTuple):
@@ -26,7 +27,7 @@ class Writes(NamedTuple):
 
 
 def writes_for(owner: Owner, devices: Mapping[str, Attributes], existing: Sequence[Slice]) -> Writes:
-    """A device stays in its slice, so a change is one write, and no moment shows it twice."""
+    """For the pool that has the node's name. A device stays in its slice, so a change is one write."""
     there = {one["metadata"]["name"]: one for one in existing}
     contents: dict[str, list[str]] = {}
     left = dict.fromkeys(sorted(devices))
@@ -34,7 +35,7 @@ def writes_for(owner: Owner, devices: Mapping[str, Attributes], existing: Sequen
         listed = [device["name"] for device in one["spec"].get("devices") or ()]
         if devices and one["spec"]["pool"]["name"] == owner.node:
             contents[name] = [device for device in listed if left.pop(device, False) is None]
-    fresh = (f"{owner.node[:_MAX_NODE_NAME]}-{owner.driver}-{index}" for index in itertools.count())
+    fresh = (owner.slice_name(index) for index in itertools.count())
     for name in itertools.chain(list(contents), (name for name in fresh if name not in there)):
         if not left:
             break
@@ -55,11 +56,11 @@ def writes_for(owner: Owner, devices: Mapping[str, Attributes], existing: Sequen
         listed_devices = [{"name": device, "attributes": devices[device]} for device in content]
         spec = {"driver": owner.driver, "nodeName": owner.node, "pool": pool, "devices": listed_devices}
         if name not in there or {"devices": [], **there[name]["spec"]} != spec:
-            put.append(_slice(owner, there[name]["metadata"] if name in there else {"name": name}, spec))
+            put.append(whole_slice(owner, there[name]["metadata"] if name in there else {"name": name}, spec))
     return Writes(put, sorted(there.keys() - contents.keys()))
 
 
-def _slice(owner: Owner, metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> Slice:
+def whole_slice(owner: Owner, metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> Slice:
     node = {"apiVersion": "v1", "kind": "Node", "name": owner.node, "uid": owner.uid, "controller": True}
     kept = {key: value for key, value in metadata.items() if key != "managedFields"}
     return {

@@ -1,10 +1,13 @@
 """Where a VM could start again. It goes by GPUs, labels, taints and disks, and not by CPU or memory."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from http import HTTPStatus
+from operator import attrgetter
+from typing import NamedTuple
 
-from deviceplugin.api.status import DeviceState
+from deviceplugin.api.status import DeviceState, Status
 from deviceplugin.fleet.kubectl import Api, ClusterError, Json
 from deviceplugin.fleet.poll import Answer
 from deviceplugin.fleet.views import answered
@@ -17,21 +20,42 @@ class Spares:
     """The free devices of the nodes that answered, less those that have been spent."""
 
     def __init__(self, answers: Sequence[Answer]) -> None:
-        # By node and resource: the size of each IOMMU group, since a group serves only one VM.
-        self._groups: dict[tuple[str, str], list[int]] = {}
-        for node, status in answered(answers):
-            for resource in status.resources:
-                free = (own for own in resource.devices if own.state == DeviceState.FREE and resource.registered)
-                self._groups[node, resource.name] = sorted(Counter(own.iommu_group or own.id for own in free).values())
+        self._nodes = {node: list(_units(status)) for node, status in answered(answers)}
 
     def has(self, node: str, needs: Mapping[str, int]) -> bool:
-        return all(sum(self._groups.get((node, name), ())) >= count for name, count in needs.items())
+        return _take(copy.deepcopy(self._nodes.get(node, [])), needs)
 
     def spend(self, node: str, needs: Mapping[str, int]) -> None:
-        for name, count in needs.items():
-            groups, lacking = self._groups.get((node, name), []), count
-            while groups and lacking > 0:
-                lacking -= groups.pop()
+        _take(self._nodes.get(node, []), needs)
+
+
+class _Unit(NamedTuple):
+    """An IOMMU group, which serves only one VM, or a card on demand, which gives only one resource at a time."""
+
+    free: dict[str, int]
+    is_shared: bool
+
+
+def _units(status: Status) -> Iterator[_Unit]:
+    on_demand = {card.address: card.on_demand for card in status.cards if card.on_demand is not None}
+    yield from (_Unit(dict(free), True) for free in on_demand.values())
+    for resource in filter(attrgetter("registered"), status.resources):
+        free = (own for own in resource.devices if own.state == DeviceState.FREE and own.gpu not in on_demand)
+        yield from (
+            _Unit({resource.name: n}, False) for n in Counter(own.iommu_group or own.id for own in free).values()
+        )
+
+
+def _take(units: list[_Unit], needs: Mapping[str, int]) -> bool:
+    """Returns whether there were enough. It does not know what the node would choose, so the largest go first."""
+    lacking = dict(needs)
+    for name in needs:
+        for free, is_shared in sorted(units, key=lambda unit: -unit.free.get(name, 0)):
+            if (there := free.get(name, 0)) and lacking[name] > 0:
+                free.clear()
+                free[name] = max(there - lacking[name], 0) * is_shared
+                lacking[name] -= there
+    return all(count <= 0 for count in lacking.values())
 
 
 def is_ready(node: Json) -> bool:

@@ -50,7 +50,9 @@ class Filter(NamedTuple):
 
     def cards(self, status: Status) -> set[str] | None:
         """None for all of them."""
-        return {first_function(device.gpu) for _, device in self.devices(status)} if any(self) else None
+        on_demand = (card for card in status.cards if any(map(self.takes_resource, card.on_demand or ())))
+        could_give = set() if self.by_holder else {card.address for card in on_demand}
+        return could_give.union(first_function(own.gpu) for _, own in self.devices(status)) if any(self) else None
 
 
 def answered(answers: Sequence[Answer]) -> list[tuple[str, Status]]:
@@ -78,7 +80,11 @@ def node_rows(answers: Sequence[Answer], wanted: Filter) -> Iterator[NodeRow]:
         if status is None:
             yield NodeRow(member.name, reach, detail, None, None, None)
         elif (counts := wanted.counts(status)) or not any(wanted):
-            yield NodeRow(member.name, reach, detail, status.version, len(status.cards), _summed([*counts.values()]))
+            summed = _summed([*counts.values()])
+            for card in () if wanted.by_holder else status.cards:  # on demand, a card gives only one of its kinds
+                free = sorted(count for name, count in (card.on_demand or {}).items() if name in counts)
+                summed[DeviceState.FREE] -= sum(free[:-1])
+            yield NodeRow(member.name, reach, detail, status.version, len(status.cards), summed)
 
 
 def card_rows(answers: Sequence[Answer], wanted: Filter) -> Iterator[CardRow]:

@@ -1,6 +1,7 @@
 """Gives out only what it has just checked, and refuses when in doubt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Protocol
 
 from deviceplugin.api.reasons import Severity
@@ -26,6 +27,10 @@ class Refused(Exception):
 class Taker(Protocol):
     """One container that the kubelet admits, or one claim."""
 
+    @property
+    def names(self) -> Iterable[str]:
+        """Of its devices in a slice, some of which may have to be made."""
+
     def wants(self, cards: Cards) -> Sequence[Verdict]:
         """Raises Refused if one of its devices is not served."""
 
@@ -40,10 +45,15 @@ class Taker(Protocol):
     def give_back(self, book: HolderBook) -> None: ...
 
 
+class Maker(Protocol):
+    def made_for(self, taker: Taker) -> AbstractAsyncContextManager[None]: ...
+
+
 class Handout:
     """Each check looks at the host and the holders afresh."""
 
     def __init__(self, paths: HostPaths, book: HolderBook, feedback: Feedback, idle: occupancy.IdleCounts) -> None:
+        self.maker: Maker | None = None  # once anything is served on demand
         self._book = book
         self._feedback = feedback
         self._idle_counts = idle
@@ -51,7 +61,12 @@ class Handout:
         self._finder = NodeFinder(paths)
 
     async def prepare(self, taker: Taker) -> None:
-        """Raises Refused. From the last check to the record there is no pause, so two takers cannot both pass."""
+        """Raises Refused."""
+        async with self.maker.made_for(taker) if self.maker else nullcontext():
+            await self._give(taker)
+
+    async def _give(self, taker: Taker) -> None:
+        """From the last check to the record there is no pause, so two takers cannot both pass."""
         try:
             verdicts = taker.wants(self._feedback.cards)
             if vfs := [verdict.device for verdict in verdicts if verdict.device.kind is Kind.SRIOV and verdict.healthy]:
@@ -64,7 +79,7 @@ class Handout:
             taker.take(self._book, self._finder.nodes_for(devices, cards.config.vfio_nodes, cards.snapshot.egm))
         except NotReady as problem:
             self._feedback.reread(problem.finding.subject)
-            raise _unhealthy(problem.finding.subject, [problem.finding]) from problem
+            raise unhealthy(problem.finding.subject, [problem.finding]) from problem
         except OSError as error:
             raise Refused(f"the device cannot be checked: {trouble_from(error, None, 0).message}") from error
         if any(shares_a_group):  # its mates must be withdrawn before the next pod is admitted
@@ -90,12 +105,12 @@ class Handout:
         # A VM that already runs on the device keeps it through a precaution, and has it open itself.
         obstacles = verdict.faults if is_its_own else verdict.obstacles
         if obstacles := [found for found in obstacles if taker.minds(found, cards.by_address[device.card])]:
-            raise _unhealthy(verdict.listed_id, obstacles)
+            raise unhealthy(verdict.listed_id, obstacles)
         for member, holder in holders.items():
             if member == device.id and not is_its_own:
                 raise Refused(f"another pod may hold {device.id}")
             if member != device.id and not taker.has(holder) and holder.keeps_from_others(device):
-                raise _unhealthy(verdict.listed_id, [checks.group_in_use(device, member)])
+                raise unhealthy(verdict.listed_id, [checks.group_in_use(device, member)])
         others = () if device.is_companion else (cards.verdicts.get(key) for key in members if key != device.id)
         mates = [mate for mate in others if mate and not mate.device.is_companion]
         self._check_knowable(verdict, [mate for mate in mates if mate not in together])
@@ -117,6 +132,6 @@ class Handout:
             raise Refused(f"{verdict.listed_id} is not known to be free: a pod may hold {some(doubts)} ({why})")
 
 
-def _unhealthy(name: str, findings: Sequence[Finding]) -> Refused:
+def unhealthy(name: str, findings: Sequence[Finding]) -> Refused:
     why = "; ".join(found.for_tenants for found in findings)
     return Refused(f"{name} is Unhealthy ({why}). {findings[0].remedy}")

@@ -133,11 +133,11 @@ class KubeClient:
         with _errors():
             return [dict(found) async for found in self._client.list(_Slice, fields=self._own(driver))]
 
-    async def put_slice(self, wanted: Json) -> None:
+    async def put_slice(self, wanted: Json, dry_run: bool = False) -> Json:
         """One with a resourceVersion replaces, and any other is new."""
         with _errors():
             send = self._client.replace if "resourceVersion" in wanted["metadata"] else self._client.create
-            await send(_Slice.from_dict(wanted))
+            return dict(await send(_Slice.from_dict(wanted), dry_run=dry_run))
 
     async def delete_slice(self, name: str) -> None:
         with _errors():

@@ -25,6 +25,8 @@ class UnknownDevice(Refused):
 class Container:
     """What the kubelet asks for one container, and once it is prepared, what that gets."""
 
+    names = ()
+
     def __init__(self, resources: Resources, resource: str, listed_ids: Sequence[str]) -> None:
         self._resources, self._resource, self._listed_ids = resources, resource, dict.fromkeys(listed_ids)
         self._verdicts = self._look_up()

@@ -99,7 +99,7 @@ def card_events(cards: Cards) -> set[Event]:
 
 def steps_taken(card: str, writer: str, account: str) -> Event:
     """Never a Warning: if the card ends up wrong, that has an event of its own."""
-    return Event(Topic(card, True), "Normal", f"GPU{writer.capitalize()}", _fit(f"{card}: {account}"))
+    return Event(Topic(card, True), "Normal", f"GPU{writer.title().replace('-', '')}", _fit(f"{card}: {account}"))
 
 
 def bad_config(problem: str, outcome: str) -> Event:

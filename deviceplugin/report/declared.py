@@ -46,7 +46,8 @@ def declared_types(cards: Cards) -> list[VgpuType]:
     found: dict[VgpuType, None] = {}
     for card in cards.by_address.values() if cards.config.cards else ():
         rule = card.found.card and not card.excluded and cards.pools.rule_of(as_passthrough(card.found.card, {}))
-        for typed in rule.vgpus if rule else ():
+        types = (*rule.vgpus, *rule.on_demand) if rule else ()
+        for typed in (own for own in types if own.strip().lower() != Kind.PASSTHROUGH):
             vgpu = as_declared(card, typed)
             if vgpu.vgpu_type or not card.found.all_types():
                 resource = cards.pools.resource_of(vgpu) if vgpu.vgpu_type else None

@@ -8,6 +8,7 @@ from deviceplugin import __version__
 from deviceplugin.api import reasons
 from deviceplugin.api.saved import State
 from deviceplugin.api.status import (
+    OVER_DRA,
     CardStatus,
     CardUse,
     CordonStatus,
@@ -100,6 +101,9 @@ def counts(cards: Cards, state: State) -> dict[str, dict[str, int]]:
         name: Counter(_state_of(own, cards) for own in verdicts) for name, verdicts in by_resource(cards).items()
     }
     for address, card in cards.by_address.items():
+        for slot in card.slots.values():  # one that exists has been counted
+            is_new = slot.is_free and slot.device.id not in card.verdicts
+            counted.setdefault(OVER_DRA + slot.resource, Counter())[DeviceState.FREE] += is_new
         if card.use is CardUse.MISSING and not card.excluded:
             still_listed = Counter(verdict.reported_as for verdict in card.verdicts.values())
             lost_as = DeviceState.CORDONED if address in card.cordons else DeviceState.MISSING
@@ -138,7 +142,15 @@ def _card(card: Card, sample: Sample | None) -> CardStatus:
         card.progress,
         sample.driver if sample else None,
         sample.ecc if sample else None,
+        _free_on_demand(card) if card.menu else None,
     )
+
+
+def _free_on_demand(card: Card) -> dict[str, int]:
+    free = Counter[str]()
+    for slot in card.slots.values():
+        free[OVER_DRA + slot.resource] += slot.is_free
+    return dict(free)
 
 
 def _finding(found: Finding, planned: bool) -> FindingStatus:

@@ -50,6 +50,9 @@ monitoring: false
 podMonitorLabels: {}
 ruleLabels: {}
 
+# With DRA: a DeviceClass for each of these vGPU types, such as l40s-4q.kubevirt-gpu.internal for L40S-4Q.
+vgpuClasses: []
+
 # A Deployment that restarts the VMs whose GPUs have failed, if they have opted in; see docs/evacuation.md.
 evacuation: false
 evacuationLimits: {faultLasts: 2m, maxAtOnce: 2, tries: 3, maxFailingNodes: 2, round: 30s}

@@ -32,7 +32,7 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].class != "gpu"
+        expression: device.driver == "kubevirt-gpu.internal" && !("withdrawn" in device.attributes["kubevirt-gpu.internal"]) && device.attributes["kubevirt-gpu.internal"].class != "gpu"
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
@@ -41,7 +41,7 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu" && !("sharesGroupWith" in device.attributes["kubevirt-gpu.internal"])
+        expression: device.driver == "kubevirt-gpu.internal" && !("withdrawn" in device.attributes["kubevirt-gpu.internal"]) && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu" && !("sharesGroupWith" in device.attributes["kubevirt-gpu.internal"])
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
@@ -50,7 +50,7 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind != "passthrough"
+        expression: device.driver == "kubevirt-gpu.internal" && !("withdrawn" in device.attributes["kubevirt-gpu.internal"]) && device.attributes["kubevirt-gpu.internal"].kind != "passthrough"
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
@@ -59,7 +59,7 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == "kubevirt-gpu.internal" && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu"
+        expression: device.driver == "kubevirt-gpu.internal" && !("withdrawn" in device.attributes["kubevirt-gpu.internal"]) && device.attributes["kubevirt-gpu.internal"].kind == "passthrough" && device.attributes["kubevirt-gpu.internal"].class == "gpu"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -84,7 +84,8 @@ spec:
       expression: |-
         [object, oldObject].all(slice, slice == null || (
           slice.spec.driver == "kubevirt-gpu.internal" &&
-          slice.spec.?nodeName.orValue("-") == variables.ownNode && slice.spec.pool.name == variables.ownNode))
+          slice.spec.?nodeName.orValue("-") == variables.ownNode &&
+          slice.spec.pool.name in [variables.ownNode, variables.ownNode + "/kubevirt-gpu.internal"]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

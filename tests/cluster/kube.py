@@ -81,9 +81,9 @@ def configure(text):
     kubectl("patch", "-n", NAMESPACE, "configmap", PLUGIN, "-p", json.dumps({"data": {"config.yaml": text}}))
 
 
-def restart_kubelet(flags=""):
-    Path("/run/k8s/kubelet.flags").write_text(flags)
-    os.kill(int(Path("/run/k8s/kubelet.pid").read_text()), signal.SIGTERM)
+def restart(component, flags="", how=signal.SIGTERM):
+    Path(f"/run/k8s/{component}.flags").write_text(flags)
+    os.kill(int(Path(f"/run/k8s/{component}.pid").read_text()), how)
 
 
 def doctor(namespace=NAMESPACE):

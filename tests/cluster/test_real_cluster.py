@@ -331,7 +331,7 @@ def test_a_running_pod_survives_a_kubelet_restart_a_killed_plugin_and_a_rolling_
         return plugin_log().count(f"registered resource={T4}")
 
     before = registrations()
-    kube.restart_kubelet()
+    kube.restart("kubelet")
     soon(lambda: registrations() > before)
 
     plugin = kube.plugin_pod()["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]

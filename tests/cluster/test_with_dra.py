@@ -23,9 +23,9 @@ def configure(*addresses):
     kube.configure(json.dumps({"dra": [{"address": one} for one in addresses], "timings": {"kubeletWarmUp": "3s"}}))
 
 
-def use_preset(directory, preset):
+def use_preset(directory, preset, base="simulated"):
     generator = {"name": "gpu-simulator", "namespace": NAMESPACE, "behavior": "merge", "literals": [f"PRESET={preset}"]}
-    objects = yaml.safe_load_all(kubectl("kustomize", overlay(directory, "simulated", configMapGenerator=[generator])))
+    objects = yaml.safe_load_all(kubectl("kustomize", overlay(directory, base, configMapGenerator=[generator])))
     for one in objects:
         if one["metadata"]["name"].startswith("gpu-simulator"):
             kube.apply(one)
@@ -104,7 +104,7 @@ def test_a_running_pod_survives_a_kubelet_restart_a_killed_plugin_and_a_rolling_
     claim = claim_for("survivor", "passthrough")
     launcher = Launcher("survivor", claim=claim).running()
     container, before = launcher.status()["containerStatuses"][0]["containerID"], get("resourceslices")["items"][0]
-    kube.restart_kubelet()
+    kube.restart("kubelet")
     soon(lambda: get("resourceslices")["items"][0]["metadata"]["uid"] != before["metadata"]["uid"])
     plugin = kube.plugin_pod()["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
     subprocess.run(["ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", plugin], check=True)

@@ -17,7 +17,7 @@ def test_a_moved_root_is_found_by_doctor_and_served_with_its_value(tmp_path):
     use_preset(tmp_path, "mixed")
     kubectl("delete", "-n", NAMESPACE, "ds/gpu-simulator", "--cascade=foreground")
     subprocess.run(["rm", "-r", "/var/lib/kubelet/pod-resources"], check=True)
-    kube.restart_kubelet(f"--root-dir={ROOT}")
+    kube.restart("kubelet", f"--root-dir={ROOT}")
     values = {"createNamespace": False, "config": {"timings": {"kubeletWarmUp": "3s"}}, **ON_THE_SIMULATOR}
     helm("install", "moved", "manifests/chart", "-f", "-", values=values)
     rolled_out(NAMESPACE)

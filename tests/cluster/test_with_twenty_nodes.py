@@ -17,7 +17,7 @@ import yaml
 
 from deviceplugin.sim import presets
 from deviceplugin.sim.writes import act_on_writes
-from tests.cluster.kube import MINOR, PLUGIN, apply, attempt, get, gpus, kubectl, soon
+from tests.cluster.kube import MINOR, PLUGIN, apply, attempt, get, gpus, kubectl, restart, soon
 from tests.provisioning_rig import config, progress, t4s
 from tests.rig import GPU_A, HOST_A, T4_1Q, T4_2Q, Rig, eventually
 
@@ -105,7 +105,7 @@ def test_a_profile_rolls_through_and_back_within_the_budget(nodes):
             nodes.rigs[name].daemon.kill()
             nodes.rigs[name].start()
     nodes.reach(lambda: len(nodes.having(T4_1Q)) >= 9)
-    os.kill(int(Path("/run/k8s/apiserver.pid").read_text()), signal.SIGKILL)
+    restart("apiserver", how=signal.SIGKILL)
     nodes.reach(lambda: nodes.having(T4_1Q), set(NAMES[4:]))
     assert (nodes.most_changing, nodes.most_draining) == (MOST, MOST)
     assert not {name for name, _ in nodes.written} & nodes.held

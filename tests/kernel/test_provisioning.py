@@ -1,15 +1,20 @@
 """Provisioning on a real kernel, with QEMU to say whether the result works."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.fake_dra import NODE, FakeDra
 from tests.kernel import guest
 from tests.kernel.guest import ALONE, AUDIO_FUNCTION, SRIOV_HOST, VFS, VGPU_HOST, WITH_AUDIO
 from tests.kernel.lab import EVENTS_ONLY, assert_starts, switch_to, vm_in_pod
+from tests.kernel.vm import Vm
+from tests.kubevirt_reader import device_for
 from tests.rig import L40S_4Q, T4, T4_1Q, T4_2Q, eventually
+from tests.test_dra import files_of
 
 PASSTHROUGH, MDEVS, ON_VFS = "use: passthrough", "vgpus: {GRID T4-2Q: 2}", "vgpus: {NVIDIA L40S-4Q: max}"
 _PATIENCE = 600
@@ -109,3 +114,33 @@ def test_it_waits_for_a_running_vm_even_after_its_pod_and_survives_kills_between
     provision(rig, {ALONE: PASSTHROUGH})
     eventually(lambda: ALONE in rig.kubelet.healthy(T4))
     assert_starts(rig, ALONE)
+
+
+def test_a_vm_starts_on_a_vgpu_made_at_prepare_beside_another_and_then_on_the_whole_card(rig):
+    def start(name, resource):
+        claim = dra.allocate(name, gpu=eventually(lambda: dra.schedulable(resource), timeout=_PATIENCE, every=1)[0])
+        prepared = dra.prepare(claim, timeout=_PATIENCE)
+        assert not prepared.error
+        device = device_for(files_of(dra, prepared), "gpu", claim.name)
+        return claim, Vm("MDEV_" if "-" in device else "PCI_", device, dra.container(prepared)[0])
+
+    rig.daemon.stop()
+    rig.environment["NODE_NAME"] = NODE
+    with FakeDra(rig.directory / "kubeconfig", rig.kubelet, rig.directory / "cdi") as dra:
+        rule = {"match": {"address": ALONE}, "onDemand": ["T4-1Q", "T4-2Q", "passthrough"]}
+        timings = {"kubeletWarmUp": 0, "repairDeadline": "5m"}
+        config = {"provision": "on", "dra": [{"address": ALONE}], "cards": [rule], "timings": timings}
+        rig.start(*rig.flags, f"--cdi-dir={rig.directory}/cdi", config=json.dumps(config), dra=dra)
+        first, running = start("first", "GRID_T4-2Q")
+        with running:
+            second, beside = start("second", "GRID_T4-2Q")
+            with beside:
+                assert (running.failure, beside.failure, len([*(guest.PCI / ALONE).glob("*-*-*-*")])) == (None, None, 2)
+            dra.unprepare(second)
+            eventually(lambda: len([*(guest.PCI / ALONE).glob("*-*-*-*")]), 1)
+            assert running.has_its_device()
+        dra.unprepare(first)
+        whole, passed_through = start("whole", "TU104GL_TESLA_T4")
+        with passed_through:
+            assert passed_through.failure is None
+        dra.unprepare(whole)

@@ -182,6 +182,8 @@ def test_a_fatal_error_with_no_handler_is_unhealthy_until_the_gpu_is_replugged(r
 
 def test_without_the_kernel_log_uevents_tell_how_a_recovery_ended(rig):
     blind = Rig(rig.directory / "blind", real_host=True)
+    Path("/proc/sys/kernel/dmesg_restrict").write_text("1")
+    blind.prefix = "setpriv", "--bounding-set=-all", "--no-new-privs"  # or it would use syslog(2)
     blind.kubelet.start()
     (blind.directory / "vfio").symlink_to("/dev/vfio")
     blind.start(f"--dev-dir={blind.directory}", "--interval=1h")

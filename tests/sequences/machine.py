@@ -22,7 +22,20 @@ from deviceplugin.sim.writes import act_on_writes
 from tests.fake_dra import serving_dra
 from tests.rig import Rig, eventually, foreign_assignment
 from tests.sequences import model
-from tests.sequences.model import CARD_OF, CARDS, FRAGILE, GPUS, HOSTS, MDEV_HOST, MDEVS, NICS, RULES, VFS, Model
+from tests.sequences.model import (
+    CARD_OF,
+    CARDS,
+    FRAGILE,
+    GPUS,
+    HOSTS,
+    MDEV_HOST,
+    MDEVS,
+    NICS,
+    ON_DEMAND,
+    RULES,
+    VFS,
+    Model,
+)
 from tests.sequences.record import Record, Vm
 
 _WORK_TAKES = 120
@@ -45,8 +58,11 @@ class Machine(RuleBasedStateMachine):
         if tree := os.environ.get("TEST_DAEMON_FROM"):
             rig.prefix = ("env", "-C", tree, f"PYTHONPATH={tree}")
         self.node, self.kubelet, self.still = rig.node, rig.kubelet, threading.RLock()
-        self.record = Record(self.node, model.UNITS, lambda card: card in (*self.model.rules, *GPUS, FRAGILE))
+        self.record = Record(
+            self.node, model.UNITS, lambda card: card in (*self.model.rules, *GPUS, FRAGILE, ON_DEMAND)
+        )
         self.model, self.vms, self.names = Model(self.record), self.record.vms, {}
+        self.slots = set()  # each device that the card on demand has ever listed
 
     @initialize()
     def start(self):
@@ -105,6 +121,9 @@ class Machine(RuleBasedStateMachine):
             eventually(lambda address=address: self._is_as_declared_or_says_why(address), timeout=_WORK_TAKES)
         if not self.record.on(FRAGILE):
             eventually(lambda: FRAGILE in self._on_offer(), timeout=_WORK_TAKES)
+        eventually(lambda: set(self.node.mdevs(ON_DEMAND)) <= {vm.device for vm in self.vms.values()})
+        if not any(vm.card == ON_DEMAND or not (vm.resource or vm.claim) for vm in self.vms.values()):
+            eventually(lambda: len(self._in_slice().keys() & self.slots), model.SLOTS, timeout=_WORK_TAKES)
         self.no_write_reaches_a_held_card_or_one_that_is_not_ours_to_change()
 
     def _is_as_declared_or_says_why(self, address):
@@ -129,7 +148,9 @@ class Machine(RuleBasedStateMachine):
         return listed
 
     def _in_slice(self):
-        self.names |= (names := self.dra.names())
+        listed = self.dra.listed()
+        self.names |= (names := self.dra.names(listed))
+        self.slots.update(key for key, name in names.items() if listed[name]["physicalGpu"] == ON_DEMAND)
         return names
 
     def _on_offer(self):
@@ -143,7 +164,11 @@ class Machine(RuleBasedStateMachine):
     def _new_vm(self, device, **how):
         with self.still:
             parent = self.node.directory(device).parent.name if "-" in device and self.record.exists(device) else device
-            card = CARD_OF.get(device) or first_function(self.node.part(parent).physfn or parent)
+            card = (
+                ON_DEMAND
+                if device in self.slots
+                else CARD_OF.get(device) or first_function(self.node.part(parent).physfn or parent)
+            )
         return Vm(f"vm-{next(self.numbers)}", device, card, **how)
 
     def _allocate(self, device):
@@ -209,6 +234,15 @@ class Machine(RuleBasedStateMachine):
                 self.vms[vm.name] = vm
             else:
                 self._prepare(vm)
+
+    @rule(which=_ANY)
+    def claim_on_demand(self, which=0):
+        """For whatever the card has ever listed, as a scheduler that races might."""
+        self._in_slice()
+        if self.slots:
+            self._prepare(self._allocate(_pick(self.slots, which)))
+            types = {(self.node.directory(vm.device) / "mdev_type").resolve() for vm in self.record.on(ON_DEMAND)}
+            assert len(types) <= 1, f"two sizes on one card: {types}"
 
     def prepare_the_waiting_claims(self):
         for vm in [vm for vm in self.vms.values() if not vm.has_started]:

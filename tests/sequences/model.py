@@ -21,6 +21,8 @@ RULES = {
     VF_HOST: (PASSTHROUGH, HOST, "vgpus: {1153: 1}", "vgpus: {1153: 2}", "vgpus: {A10-5Q: 1}"),
     BESIDE_NIC: (PASSTHROUGH, HOST),
 }
+# This one makes its vGPUs, or is passed through, for each claim.
+ON_DEMAND, MENU, SLOTS = "0000:64:00.0", "onDemand: [A10-8Q, A10-12Q, passthrough]", 6
 FRAGILE = "0000:70:00.0"  # it breaks, and is repaired
 NICS = {"0000:63:00.0": BESIDE_NIC, "0000:71:00.0": FRAGILE}  # another vendor's, each in a card's IOMMU group
 
@@ -34,6 +36,15 @@ def build(node):
         presets.t4_host(node, host, 2)
     presets.l40s_host(node, SRIOV_HOST, [1150, 1150, 0])
     node.plug(card(MDEV_HOST, "2236", driver=None, mdev_types={"nvidia-1": "A10-4Q"}))
+    node.plug(
+        card(
+            ON_DEMAND,
+            "2236",
+            subsystem_id="0001",
+            driver=None,
+            mdev_types={"nvidia-2": "A10-8Q", "nvidia-3": "A10-12Q"},
+        )
+    )
     presets.bare_sriov(node, card(VF_HOST, "26b9"), 3, vgpu_types=presets.L40S_TYPES)
     node.plug(*(Part(nic, "1572", "020000", "8086", group_with=gpu) for nic, gpu in NICS.items()))
 
@@ -46,9 +57,10 @@ class Model:
         self.faulty, self.cordoned, self.on_dra, self.rules, self.aliased = set(), set(), {GPU_B}, {}, False
 
     def config(self):
-        rules = ", ".join(f"{{match: {{address: '{key}'}}, {rule}}}" for key, rule in self.rules.items())
-        # The last selector matches nothing, and keeps the driver running.
-        selectors = [{"address": address} for address in (*sorted(self.on_dra), "ff:00")]
+        rules = ", ".join(
+            f"{{match: {{address: '{key}'}}, {rule}}}" for key, rule in (self.rules | {ON_DEMAND: MENU}).items()
+        )
+        selectors = [{"address": address} for address in (*sorted(self.on_dra), ON_DEMAND)]
         return (
             "timings: {forgetAfter: 0, holdDown: 0, kubeletWarmUp: 0, repairBackoff: 100ms, driverQuiet: 0}\n"
             f"aliases: {ALIASES if self.aliased else {}}\nrepair: on\nprovision: on\ncards: [{rules}]\ndra: {selectors}"

@@ -1,5 +1,8 @@
-"""The one process that writes to the host. It takes one order."""
+"""The one process that writes to the host. It takes one order, or with none waits for them on standard input."""
 
+import contextlib
+import fcntl
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,15 +29,27 @@ def _obey(say: Callable[[steps.Answer], None], order: steps.Order) -> None:
             return say(steps.InUse(storable(user)))
         if order.only_look:
             return
-        if index == 0:
+        if index == 0 and not order.confined:
             actions.tidy()
         actions.take(step)
         say(steps.Done())
 
 
-def _main(say: Callable[[steps.Answer], None], order: str) -> None:
+def _main(say: Callable[[steps.Answer | None], None], *order: str) -> None:
+    """A waiting writer is given a lock's path with each order, and answers None when it has let go of that."""
+    if order:
+        return _try(say, order[0], None)
+    for lock, text in map(msgspec.json.decode, sys.stdin):
+        _try(say, text, lock)
+        say(None)
+
+
+def _try(say: Callable[[steps.Answer], None], order: str, lock: str | None) -> None:
     try:
-        _obey(say, msgspec.json.decode(order, type=steps.Order))
+        with contextlib.ExitStack() as stack:
+            if lock:
+                fcntl.flock(stack.enter_context(open(lock, "ab")), fcntl.LOCK_EX)
+            _obey(say, msgspec.json.decode(order, type=steps.Order))
     except steps.StepFailed as error:
         say(steps.Failed(storable(str(error))))
     except OSError as error:

@@ -27,7 +27,7 @@ def _expect(condition: Callable[[], object], otherwise: str) -> None:
     while not condition():
         if time.monotonic() > deadline:
             raise StepFailed(otherwise)
-        time.sleep(0.02)
+        time.sleep(0.005)
 
 
 def _has_room(step: steps.CreateVgpu, is_listed: Callable[[], bool]) -> bool:

@@ -1,8 +1,8 @@
 """Drives the writer. There is one at a time on a node, even across restarts."""
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -19,12 +19,16 @@ class Outcome(NamedTuple):
     surveyed: steps.Surveyed | None = None
 
 
+class Answering(Protocol):
+    def answers(self, arguments: Sequence[str], kind: Any, deadline: float) -> AsyncGenerator[Any]: ...
+
+
 def writer(state_dir: Path, lock: str = "repair.lock") -> Helper:
     """The lock keeps its name from release 0.1.0, whose repair may be stuck in the kernel still."""
     return Helper("deviceplugin.host.writer", state_dir / lock)
 
 
-async def give(helper: Helper, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
+async def give(helper: Answering, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
     outcome = Outcome()
     try:
         async for answer in helper.answers([msgspec.json.encode(order).decode()], steps.Answer, deadline):

@@ -53,7 +53,8 @@ spec:
       expression: |-
         [object, oldObject].all(slice, slice == null || (
           slice.spec.driver == "{{ $driver }}" &&
-          slice.spec.?nodeName.orValue("-") == variables.ownNode && slice.spec.pool.name == variables.ownNode))
+          slice.spec.?nodeName.orValue("-") == variables.ownNode &&
+          slice.spec.pool.name in [variables.ownNode, variables.ownNode + "/{{ $driver }}"]))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -68,6 +69,10 @@ spec:
 {{- $classes := dict "whole-group" $gpu "passthrough" (printf "%s && !(\"sharesGroupWith\" in %s)" $gpu $own) }}
 {{- $_ := set $classes "vgpu" (printf "%s.kind != \"passthrough\"" $own) }}
 {{- $_ = set $classes "other" (printf "%s.class != \"gpu\"" $own) }}
+{{- range .Values.vgpuClasses }}
+{{- $type := . | replace "_" " " | trim | splitList " " | last | lower }}
+{{- $_ = set $classes $type (printf "\"vgpuType\" in %s && %s.vgpuType.matches(\"(?i)(^| )%s$\")" $own $own $type) }}
+{{- end }}
 {{- range $class, $test := $classes }}
 ---
 apiVersion: resource.k8s.io/v1
@@ -77,6 +82,6 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == "{{ $driver }}" && {{ $test }}
+        expression: device.driver == "{{ $driver }}" && !("withdrawn" in {{ $own }}) && {{ $test }}
 {{- end }}
 {{- end }}
