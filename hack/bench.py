@@ -22,6 +22,7 @@ import click
 from deviceplugin.host import pci_ids
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.sim import faults, presets
+from deviceplugin.sim.fabric import H100, FakeFabric
 from deviceplugin.sim.hardware import NVIDIA, Part
 from deviceplugin.sim.kubelet import FakeKubelet
 from deviceplugin.sim.node import FakeNode
@@ -283,6 +284,30 @@ def on_demand(gpus: int) -> dict[str, tuple[float, float]]:
         return bench_dra.prepare_with_creation(dra, bench.node, T4.partition("/")[2])
 
 
+def by_partition() -> dict[str, tuple[float, float]]:
+    """GetPreferredAllocation's slowest kind of request on an HGX board. The two nodes take turns."""
+    with contextlib.ExitStack() as stack:
+        benches = [stack.enter_context(bench_for(OURS, 8, 0)) for _ in range(2)]
+        for bench, mode in zip(benches, ("prefer", "off"), strict=True):
+            (manager := FakeFabric(bench.node, H100)).install()
+            manager.name_in_firmware({8 - n: f"0000:{0x10 + n:02x}:00.0" for n in range(8)})
+            bench.node.plug(presets.card("0000:30:00.0", "22a3", pci_class="068000", driver="nvidia-nvswitch"))
+            write(config := bench.node.root / "config/config.yaml", f"nvlink: {{partitions: {mode}}}")
+            bench.command += ["--config", str(config)]
+            stack.enter_context(bench.running())
+        time.sleep(_SETTLE)
+        asks = [bench.kubelet.plugins[T4].stub.GetPreferredAllocation for bench in benches]
+        medians = [
+            map(
+                median,
+                zip(*([milliseconds(functools.partial(ask, request)) for ask in asks] for _ in range(21)), strict=True),
+            )
+            for request in preference_requests(sorted(benches[0].kubelet.healthy(T4)))
+        ]
+        with_them, without = map(max, zip(*medians, strict=True))
+        return {"GetPreferredAllocation, with NVLink's partitions against without": (with_them, without)}
+
+
 def active_against_none(gpus: int, idle: float) -> list[float]:
     """The idle CPU of two nodes with 256 vGPUs, side by side. On the first, NVML says that all are active."""
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
@@ -311,6 +336,7 @@ def ratios(columns: dict[int, dict[str, float]], gpus: int, idle: float) -> dict
         "another card's fault, beside a slow card against a quiet node": (beside_slow, quiet),
         "idle CPU, 256 SR-IOV vGPUs against 256 mdevs": (sriov_cpu, columns[256][IDLE_CPU]),
         **on_demand(gpus),
+        **by_partition(),
     }
 
 

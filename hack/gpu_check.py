@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pynvml
 
+from deviceplugin.host.fabric import binding
 from deviceplugin.host.nvml import queries
 from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
@@ -24,7 +25,7 @@ _SETTINGS = (
     {(_GPU, key): 1 for key in ("mig", "mig-instances", "vgpu-type", "retired-pages", "serial")},
     {
         (None, "clocks-event-reasons"): 1,
-        **{(_GPU, key): 1 for key in ("celsius", "milliwatts", "ecc")},
+        **{(_GPU, key): 1 for key in ("celsius", "milliwatts", "ecc", "module")},
         (_GPU, "active"): "",
     },
     {(_GPU, "active"): "- 0 0 -1 none\n5365d2ec-b7e5-52ee-9edd-3d994960d83b 50 100 5 570.45.04"},
@@ -60,6 +61,9 @@ def pack(target: Path) -> None:
         for directory in (package, *package.parents[:2]):
             (directory / "__init__.py").touch()
         shutil.copy(queries.__file__, package)
+        (fabric := package.with_name("fabric")).mkdir()
+        (fabric / "__init__.py").touch()
+        shutil.copy(binding.__file__, fabric)
         shutil.copy(pynvml.__file__, contents)
         shutil.copy(gpu_probe.__file__, contents / "__main__.py")
         answers = _answers_of_the_stand_in(Path(scratch, "node"))

@@ -1,6 +1,7 @@
 """Makes the plugin's NVML calls on this machine, prints each answer, and compares it with the stand-in library's.
 
-It only reads. Exit status: 0 alike, 1 different, 3 nothing could be checked.
+It also lists an HGX board's NVLink partitions. It only reads.
+Exit status: 0 alike, 1 different, 3 nothing could be checked.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from typing import Any
 
 import pynvml
 
+from deviceplugin.host.fabric import binding
 from deviceplugin.host.nvml import queries
 
 _DEADLINE = 120
@@ -72,6 +74,17 @@ def _make_calls(mode: str, library: str, gpu: str) -> None:
     queries.stop()
 
 
+def _list_partitions(library: str, address: str) -> None:
+    try:
+        for number, is_active, gpus in binding.FabricManager(library, address).partitions():
+            members = (
+                f"{gpu.module} ({gpu.bus.decode() or 'no address'}, {gpu.links}/{gpu.most_links})" for gpu in gpus
+            )
+            _say(f"partition {number}", "active" if is_active else "inactive", f"modules {', '.join(members)}")
+    except (OSError, binding.FabricError) as error:
+        _say("no partitions", "", error)
+
+
 def trace(program: "list[str]", mode: str, library: str, gpu: str) -> "list[list[Any]]":
     """In a child, since NVML can hang or crash, and is initialised once in a process."""
     try:
@@ -112,16 +125,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", default="libnvidia-ml.so.1")
     parser.add_argument("--gpu", action="append", help="a PCI address; by default, each GPU on NVIDIA's driver")
+    parser.add_argument("--fabric-library", default=binding.NAME)
+    parser.add_argument("--fabric-manager", default="127.0.0.1:6666", help="its address, or its socket's path")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         try:
-            _make_calls(*options.child)
+            _list_partitions(*options.child[1:]) if options.child[0] == "fabric" else _make_calls(*options.child)
         except pynvml.NVMLError:
             pass  # it is in the trace
         except OSError as error:
             _say("load", "failed", error)
         return 0
+    print("Fabric Manager")
+    for name, state, said in trace(
+        [sys.executable, sys.argv[0]], "fabric", options.fabric_library, options.fabric_manager
+    ):
+        print(f"  {name}:", *filter(None, (state, said)))
     bound = sorted(Path("/sys/bus/pci/drivers/nvidia").glob("*:*"))
     gpus = options.gpu or [path.name for path in bound if not (path / "physfn").exists()]
     if not gpus:

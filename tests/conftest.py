@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from deviceplugin.sim import presets
+from deviceplugin.sim.fabric import FakeFabric
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
 from tests.fake_dra import serving_dra
@@ -88,6 +89,14 @@ def built_nvml(tmp_path_factory):
     nvml = FakeNvml(FakeNode.create(tmp_path_factory.mktemp("nvml")))
     nvml.install()
     return nvml.library
+
+
+@pytest.fixture(scope="session")
+def built_fabric(tmp_path_factory):
+    if not shutil.which("cc"):
+        pytest.skip("the stand-in Fabric Manager needs a C compiler")
+    (fabric := FakeFabric(FakeNode.create(tmp_path_factory.mktemp("fabric")), {})).install()
+    return fabric.library
 
 
 @pytest.fixture

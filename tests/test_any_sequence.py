@@ -60,6 +60,11 @@ STORIES = {
         *(("restart_daemon", False, {"state"}), ("claim_on_demand", 0), ("restart_kubelet",), FINISH, ("stop_all",)),
         *(FINISH, ("claim_on_demand", 0), ("has_a_vm", ON_DEMAND), ("claim_on_demand", 1), ("stop_all",)),
     ],
+    "partitions outlast every restart": [
+        *(FINISH, ("start_vm_on_the_board", 2), ("start_vm_on_the_board", 1), ("restart_fabric_manager", True), FINISH),
+        *(("restart_daemon", False, {"state", "checkpoint"}), ("restart_kubelet",), ("stop_vm_on_the_board",)),
+        *(("take_fabric_manager_away",), ("start_vm_on_the_board", 1, True), ("restart_fabric_manager", False), FINISH),
+    ],
     "an unbind is stuck in the kernel": [("let_an_unbind_stick_in_the_kernel",), ("pause",), ("start_vm", MDEV_HOST)],
 }
 
@@ -88,6 +93,7 @@ def test_story(steps):
             getattr(machine, name)(*arguments)
             machine.no_write_reaches_a_held_card_or_one_that_is_not_ours_to_change()
             machine.no_held_group_can_be_had_again()
+            machine.no_partition_is_shared_or_taken_from_a_running_vm()
     finally:
         machine.teardown()
 

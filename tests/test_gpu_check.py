@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from deviceplugin.sim.fabric import H100, FakeFabric
 from hack.gpu_check import pack
 from tests.rig import HOST_A
 
@@ -32,5 +33,15 @@ def test_it_needs_only_python_and_tells_a_difference(mixed, nvml, packed, settin
         nvml.set(gpu, key, value)
     bare_python = sys._base_executable  # without this project's packages
     command = [bare_python, "-I", packed, f"--library={nvml.library}", f"--gpu={HOST_A}"]
+    command.append(f"--fabric-library={mixed.directory}/none")
     result = subprocess.run(command, capture_output=True, text=True, check=False, cwd="/")
     assert (result.returncode, said in result.stdout) == (status, True), result.stdout + result.stderr
+
+
+def test_it_lists_a_boards_partitions_and_modules_and_changes_nothing(mixed, nvml, packed):
+    (fabric := FakeFabric(mixed.node, H100)).install()
+    nvml.set(HOST_A, "module", 3)
+    libraries = f"--library={nvml.library}", f"--fabric-library={fabric.library}"
+    said = subprocess.check_output([sys._base_executable, "-I", packed, *libraries, f"--gpu={HOST_A}"], text=True)
+    assert "partition 4: inactive modules 2 (00000000:00:00.0, 18/18), 4 (" in said and "GetModuleId: int 3" in said
+    assert fabric.calls("activate", "deactivate", "restore") == []

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -264,3 +265,4 @@ def test_with_no_such_rule_nothing_of_it_is_imported(live, dra):
     }
     assert "provisioning" in imported
     assert not imported & {"on_demand", "menus", "slots", "ladder", "resident", "counted_slices"}
+    assert not [line for line in lines if line.startswith("import time") and re.search("nvlink|fabric", line)]

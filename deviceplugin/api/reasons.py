@@ -250,6 +250,9 @@ CANNOT_MAKE = _add(
 NVSWITCH_DOWN = _add(
     "nvswitch-down", Nature.OTHER, _WARN, "daemon", "An NVSwitch of its board is dead or missing",
     "the switch's return", "NVLink between the board's GPUs may not work. See to the NVSwitch.")
+FEWER_NVLINKS = _add(
+    "fewer-nvlinks", Nature.OTHER, _WARN, "daemon", "Fabric Manager has fewer NVLinks for it than it should",
+    "Fabric Manager having them again", "Its VMs run with less bandwidth. Read Fabric Manager's log.")
 CARD_REPLACED = _add(
     "card-replaced", Nature.NOTICE, _WARN, "sysfs", "Another card is where one used to be", _EXPIRY,
     "If that was not planned, find out who changed it.")

@@ -149,6 +149,15 @@ class Menu(Struct, frozen=True):
     closing: bool = False  # it only waits for its last claims to end
 
 
+class Partition(Struct, frozen=True):
+    """GPUs of an HGX board that Fabric Manager can connect with one another, and with no other."""
+
+    id: int
+    modules: frozenset[int]
+    is_active: bool = False
+    is_dropped: bool = False  # for a failed link or switch
+
+
 class SetUp(Struct, frozen=True):
     """The last time that a card was as declared."""
 
@@ -193,6 +202,9 @@ class Boot(Struct):
     confined: dict[str, tuple[str, ...]] = {}  # those of them that go on serving, each with the vGPUs that it deletes
     places: dict[str, float] = {}  # in the budget, by kind and card: until when each is certainly ours
     menus: dict[str, Menu] = {}  # by card
+    # nvlink
+    partitions: list[Partition] = []  # as last listed, for a Fabric Manager that waits to be told which were active
+    activated: set[int] = set()  # those that are active, or were when a VM may last have used them
     # dra
     container_runtime: str = ""  # as the Node gives it
 

@@ -33,6 +33,7 @@ class Identity(Struct, frozen=True, rename="camel", omit_defaults=True):
     part_number: str | None = None
     vbios: str | None = None
     driver_version: str | None = None
+    module_id: str | None = None  # its place on an HGX board
     unconfirmed: str | None = None  # the serial that was last read here, of a card that may have been swapped since
 
     @property
@@ -204,6 +205,19 @@ class CardStatus(_Part, frozen=True):
     on_demand: dict[str, int] | None = None  # by resource: how many more it could give, if it gave no other
 
 
+PartitionState = Literal["active", "inactive", "dropped"]
+
+
+class PartitionStatus(_Part, frozen=True):
+    """Of an HGX board's NVLink."""
+
+    id: int
+    modules: list[int]
+    gpus: list[str | None]  # of those modules, where they are known
+    state: PartitionState
+    holders: list[str]  # of exactly these GPUs, or of any of them if it is active
+
+
 class CordonStatus(_Part, frozen=True):
     id: str
     reason: str
@@ -246,6 +260,7 @@ class Status(_Part, frozen=True):
     matched_rules: list[str] = []
     declared_types: list[VgpuType] = []  # by the rules under `cards`. One that no driver has confirmed has no `id`
     container_runtime: str = ""  # known only where DRA is in use
+    partitions: list[PartitionStatus] | None = None  # None unless `nvlink.partitions` is set
 
     @property
     def devices(self) -> list[DeviceStatus]:

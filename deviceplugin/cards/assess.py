@@ -45,6 +45,7 @@ class Standing(NamedTuple):
     in_write: bool
     leaving: tuple[str, ...]
     menu: Menu | None
+    partitions: Mapping[int, int]
 
 
 class CardInputs(NamedTuple):
@@ -95,6 +96,7 @@ def assess(address: str, inputs: CardInputs, past: Past, now: Moment) -> Card:
         standing.leaving,
         inputs.over_dra,
         menu=standing.menu,
+        partitions=standing.partitions,
     )
     verdicts, settling = _verdicts(card, inputs, past, now)
     notices = (*explain(card, verdicts.keys() | settling.keys(), inputs.pools), *card.concerns)

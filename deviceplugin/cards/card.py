@@ -92,6 +92,7 @@ class Card(Struct, frozen=True):
     settling: Mapping[str, float] = {}  # the devices that get a verdict in a moment, each with when
     menu: Menu | None = None  # if it is served on demand
     slots: Mapping[str, "Slot"] = {}  # what that menu comes to, by the name in a slice
+    partitions: Mapping[int, int] = {}  # of NVLink, by size: the one that it is in
 
     @property
     def seen(self) -> Snapshot:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -52,6 +53,11 @@ class KnownCards:
             for key, addresses in matching.candidates.items():
                 for address in addresses if before[key].defects else ():
                     self.note_defects(address, before[key].defects | state.cards[address].defects)
+            # A module ID belongs to a place on the board, so it goes with no card that may have moved.
+            for address in {*matching.moves.values(), *chain(*matching.candidates.values())}:
+                card = state.cards[address]
+                module = cards[address].identity.module_id if address in cards else None
+                state.cards[address] = replace(card, identity=replace(card.identity, module_id=module))
         for news in matching.news:
             self._history.note(*news)
         return matching.swapped

@@ -39,7 +39,7 @@ def explain(card: Card, listed: Set[str], pools: Pools) -> Iterator[Finding]:
     snapshot, present = card.seen, card.devices
     for device_id in sorted(present.keys() - listed):
         device = present[device_id]
-        if pools.excludes(device) or pools.awaits_labels(device):
+        if pools.excludes(device) or pools.awaits_labels(device) or pools.keeps_on_host(device):
             yield _left_out(device, pools)
         else:
             message = f"{device_id} has vGPU type {device.vgpu_type_id}, whose name is not known"
@@ -71,4 +71,5 @@ def explain(card: Card, listed: Set[str], pools: Pools) -> Iterator[Finding]:
 def _left_out(device: Device, pools: Pools) -> Finding:
     if pools.awaits_labels(device):
         return finding(reasons.LABELS_UNKNOWN, device.id, f"{device.id} waits until the node's labels are known")
-    return finding(reasons.EXCLUDED, device.id, f"{device.id} is excluded by the configuration")
+    why = "is excluded by the configuration" if pools.excludes(device) else "stays on the host, for NVLink's partitions"
+    return finding(reasons.EXCLUDED, device.id, f"{device.id} {why}")

@@ -95,6 +95,13 @@ class Sides(NamedTuple):
     layout: SliceLayout | None = None  # asked for only where something is to be made on demand
 
 
+class Fabric(NamedTuple):
+    """What NVLink's partitions mean for each card."""
+
+    partitions: Mapping[str, Mapping[int, int]] = {}  # by card and size: the partition that it is in
+    fewer_links: Mapping[str, str] = {}  # by card, in words
+
+
 class Noted(NamedTuple):
     """A line for a card's history."""
 
@@ -105,7 +112,7 @@ class Noted(NamedTuple):
 
 
 Observation = (Scanned | Reported | Polled | Configured | Labelled | TypesSurveyed | Changing | Sides | Noted) | (
-    Cordoned | Cleared | Forgotten
+    Cordoned | Cleared | Forgotten | Fabric
 )
 
 

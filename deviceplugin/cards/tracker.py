@@ -29,6 +29,7 @@ from deviceplugin.cards.observations import (
     Cleared,
     Configured,
     Cordoned,
+    Fabric,
     Forgotten,
     Labelled,
     Noted,
@@ -88,6 +89,7 @@ class Tracker:
         self._devices = LostDevices()
         self._changing = Changing.as_saved(state.boot)
         self._sides = Sides(frozenset(state.dra_cards))
+        self._fabric = Fabric()
         self._counted = False  # until the first scan, no card is missing
         self._found: dict[str, Discovered] = {}
         self._card_of: dict[str, str] = {}  # by function and mdev
@@ -162,6 +164,8 @@ class Tracker:
                 self._changing = observation
             case Sides():
                 self._sides = observation
+            case Fabric():
+                self._fabric = observation
             case Noted(card, event, detail, devices):
                 self._history.note(card, event, detail, devices)
             case Cordoned(subject, None):
@@ -304,6 +308,7 @@ class Tracker:
             *recall(boot, self._gpus(), self.config, self._now.monotonic),
             *self._known.switch_warnings(dead, ignored),
             *self._known.defects(),
+            *(Fault(card, reasons.FEWER_NVLINKS, why) for card, why in self._fabric.fewer_links.items()),
             *(Fault(card, reasons.DRA_UNUSABLE, obstacle) for card in self._sides.over_dra if obstacle),
             *(
                 Fault(card, reasons.DRA_UNUSABLE, layout.value)
@@ -420,4 +425,15 @@ class Tracker:
             withheld.append(Fault(address, reasons.UNDER_REPAIR, f"{address} or its IOMMU group is being repaired"))
         if side := self._sides.moving.get(address):
             withheld.append(Fault(address, reasons.CHANGING_SIDES, f"{address} moves to {side} once it is free"))
-        return Standing(known, tuple(concerns), cordons, excluded, own, tuple(withheld), in_write, leaving, menu)
+        return Standing(
+            known,
+            tuple(concerns),
+            cordons,
+            excluded,
+            own,
+            tuple(withheld),
+            in_write,
+            leaving,
+            menu,
+            self._fabric.partitions.get(address, {}),
+        )

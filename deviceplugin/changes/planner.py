@@ -92,6 +92,8 @@ class Planner:
     def plan(self, card: str, target: Target, vfio_driver: str = VFIO_PCI) -> Plan:
         """Raises Refusal."""
         facts = self.facts(card)
+        if target.use == PASSTHROUGH and self.cards.pools.keeps_on_host(as_passthrough(facts.gpu, {})):
+            raise LeftAlone("an NVSwitch stays on the host while nvlink.partitions is set")
         if target.use == ON_DEMAND:
             self._require_a_menu(facts, target)
         if (planned := plan(target, facts, vfio_driver)).steps:

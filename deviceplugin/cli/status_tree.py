@@ -18,6 +18,7 @@ _LABELS = {
     "pcie_serial": "PCIe serial",
     "uuid": "UUID",
     "part_number": "part number",
+    "module_id": "module",
     "vbios": "VBIOS",
     "driver_version": "driver",
 }
@@ -43,6 +44,11 @@ def render(status: Status, everything: bool) -> Iterator[str]:
             yield wrapped(" or ".join(free) or "nothing more", f"  {printable(card.address)}  could give ", "    ")
     elif not status.resources:
         yield "No device is offered."
+    if status.partitions:
+        from deviceplugin.cli.board import draw
+
+        yield "\n" + click.style("NVLink", bold=True)
+        yield from draw(status.partitions)
     if status.not_offered:
         yield "\n" + click.style("Not offered", bold=True)
         yield from _findings(status.not_offered, "  ")

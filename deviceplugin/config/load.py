@@ -1,5 +1,6 @@
 """Reads and checks a configuration file."""
 
+import re
 from pathlib import Path
 
 from deviceplugin.api import reasons
@@ -39,6 +40,7 @@ def checked(document: yaml_text.Node | None) -> Config:
     _check_reasons(config)
     _check_pools(config)
     _check_cards(config)
+    _check_nvlink(config)
     for index, rule in enumerate(config.cordon):
         if not rule.reason.strip() or len(rule.reason) > MAX_REASON:
             raise ConfigError(f"cordon[{index}].reason: it must have 1 to {MAX_REASON} characters")
@@ -81,3 +83,11 @@ def _check_cards(config: Config) -> None:
         ):
             if is_wrong:
                 raise ConfigError(f"cards[{index}]{key}: {why}")
+
+
+def _check_nvlink(config: Config) -> None:
+    modules, where = config.nvlink.modules, config.nvlink.fabric_manager.strip()
+    if twice := next((address for address in modules if modules.count(address) > 1), None):
+        raise ConfigError(f"nvlink.modules: {twice} is given twice")
+    if where and not re.fullmatch(r"/[ -~]{1,100}|[-.A-Za-z0-9]{1,200}(:[0-9]{1,5})?", where):
+        raise ConfigError(f"nvlink.fabricManager: {where[:80]!r} is neither a socket's path nor HOST:PORT")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from deviceplugin.config.schema import CardRule, Config, CordonRule, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName, digest, short_type
 from deviceplugin.host.device import Device
+from deviceplugin.host.snapshot import NVSWITCH_CLASS
 
 
 class _Model(NamedTuple):
@@ -72,13 +73,17 @@ class Pools:
 
     def resource_of(self, device: Device) -> str | None:
         """None if it is excluded, or has no name."""
-        if self.excludes(device):
+        if self.excludes(device) or self.keeps_on_host(device):
             return None
         if pool := next(self.pools_of(device), None):
             return None if self._is_guess(pool.match) else str(pool.name)
         if device.default_name is None:
             return None
         return str(self.config.aliases.get(ResourceName(device.default_name), device.default_name))
+
+    def keeps_on_host(self, device: Device) -> bool:
+        """The host's Fabric Manager needs the NVSwitches."""
+        return device.pci_class == NVSWITCH_CLASS and self.config.nvlink.partitions != "off"
 
     def pools_of(self, device: Device) -> Iterator[Pool]:
         for pool in self._candidates(_model(device)).pools if self._pools else ():

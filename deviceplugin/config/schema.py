@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Severity
 from deviceplugin.config.values import (
+    Address,
     AddressPattern,
     Count,
     Duration,
@@ -75,6 +76,14 @@ class Rollout(_Section, frozen=True):
     max_cards: Annotated[Limit, "So many cards may drain at once, and as many again be changed."] = Limit(2)
 
 
+class Nvlink(_Section, frozen=True):
+    """For VMs that take part of an HGX board."""
+
+    partitions: Literal["off", "prefer", "on"] = "off"
+    modules: Annotated[tuple[Address, ...], "The GPUs in the order of their module IDs, from 1."] = ()
+    fabric_manager: Annotated[str, "Its socket's path, or HOST:PORT. By default, as in its own configuration."] = ""
+
+
 class Severities(_Section, frozen=True):
     """What a reason or an Xid does to a device."""
 
@@ -104,6 +113,8 @@ class Timings(_Section, frozen=True):
     driver_quiet: Duration = Duration(20)
     label_poll: Period = Period(30)
     rollout_lease: Period = Period(120)
+    fabric_poll: Period = Period(30)
+    fabric_deadline: Period = Period(20)
 
 
 class Config(_Section, frozen=True):
@@ -125,6 +136,7 @@ class Config(_Section, frozen=True):
     cards: tuple[CardRule, ...] = ()
     rollout: Rollout = field(default_factory=Rollout)
     dra: tuple[Selector, ...] = ()
+    nvlink: Nvlink = field(default_factory=Nvlink)
 
     @property
     def selectors(self) -> list[Selector]:

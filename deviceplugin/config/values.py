@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 
+from deviceplugin import addresses
 from deviceplugin.host.device import COMPANION_CLASSES
 
 DOMAIN = "nvidia.com"
@@ -105,6 +106,17 @@ class AddressPattern(str):
         domain, bus, slot, function = match.groups()
         domain = domain[:-4].lstrip("0") + domain[-4:]  # NVML writes eight digits
         return cls(f"{_pad(domain, 4)}:{_pad(bus, 2)}:{_pad(slot, 2)}.{function or '*'}")
+
+
+class Address(str):
+    """One card's PCI address."""
+
+    SCHEMA: ClassVar[dict[str, Any]] = {"type": "string", "examples": ["0000:3b:00.0", "3B:00"]}
+    FORM: ClassVar[str] = r"(?:[0-9a-f]{1,8}:)?[0-9a-f]{1,2}:[01]?[0-9a-f](?:\.[0-7])?"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(addresses.normalize(text))
 
 
 def _pad(part: str, width: int) -> str:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from deviceplugin import logs
 from deviceplugin.api.admin import Reply, Request
 from deviceplugin.api.status import SourceState, Status
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from deviceplugin.changes.on_demand import OnDemand
     from deviceplugin.changes.policies import Policies
     from deviceplugin.dra.driver import Driver
+    from deviceplugin.nvlink.partitions import Partitions
     from deviceplugin.report.cluster import ClusterReporter
 
 _log = logging.getLogger(__name__)
@@ -79,7 +82,8 @@ class Daemon:
         self._watch = watch = WatchService(settings, self.tracker, telemetry, self._news.set, self._on_rebind)
         self.loop = loop = Loop(self.tracker, self._store, watch, self._pods, self._news)
         self._handout = Handout(settings.paths, book, loop, state.boot.idle_counts)
-        self._endpoints = Endpoints(settings.plugin_dir, Allocator(self._handout, book, loop), telemetry, tasks)
+        self._allocator = Allocator(self._handout, book, loop)
+        self._endpoints = Endpoints(settings.plugin_dir, self._allocator, telemetry, tasks)
         self._nvml = NvmlService(settings, state, loop, watch.incidents.from_nvml, self._on_samples, tasks)
         self.samples = Samples()
         self._admin = AdminServer(settings.state_dir, self._command)
@@ -87,11 +91,12 @@ class Daemon:
         self._cluster: ClusterReporter | None = None
         self._dra: Driver | None = None
         self._changes: Policies | None = None
+        self._nvlink: Partitions | None = None
         if settings.kube_api:
             from deviceplugin.report import cluster
 
             self._cluster = cluster.ClusterReporter(settings, self._kube, state, loop)
-        loop.advisers = [self._ask_dra, self._ask_changes]
+        loop.advisers = [self._ask_dra, self._ask_changes, self._ask_nvlink]
         loop.subscribers = [self._endpoints.changed, self._report]
         self._source_log = SourceLog()
         self._name_warnings: list[str] = []
@@ -106,6 +111,7 @@ class Daemon:
             self._config.source_state,
             *(self._dra.source_states() if self._dra else ()),
             *self._nvml.source_states(),
+            *([self._nvlink.source_state] if self._nvlink else ()),
             self._store.source_state,
             self._admin.source_state,
             SourceState("log", "reduced" if dropped else "working", dropped),
@@ -121,7 +127,8 @@ class Daemon:
         from deviceplugin.report.status import describe
 
         node, tasks = self._settings.node_name, self._tasks.statuses()
-        return describe(self.loop.cards, self.state, node, self.registrations(), self.sources(), tasks, self.samples)
+        status = describe(self.loop.cards, self.state, node, self.registrations(), self.sources(), tasks, self.samples)
+        return replace(status, partitions=self._nvlink.statuses()) if self._nvlink else status
 
     async def run(self) -> None:
         works = {
@@ -231,6 +238,17 @@ class Daemon:
                 return ()
             self._changes = self._start_changes()
         return self._changes.wishes(cards)
+
+    def _ask_nvlink(self, cards: Cards) -> Sequence[Observation]:
+        if self._nvlink is None:
+            if cards.config.nvlink.partitions == "off":
+                return ()
+            from deviceplugin.nvlink.partitions import Partitions
+
+            self._handout.fabric = self._nvlink = Partitions(self._settings, self.state, self._handout, self.loop)
+            self._allocator.by_partition = self._nvlink.choose
+            self._tasks.start("nvlink", self._nvlink.run)
+        return self._nvlink.wishes(cards)
 
     def _start_changes(self) -> "Policies":
         from deviceplugin.changes.budget import Budget

@@ -233,6 +233,15 @@ def _daemon(survey: Survey) -> Iterator[Result]:
         yield unknown("sysfs", sysfs_source.detail)
 
 
+def _fabric(survey: Survey) -> Iterator[Result]:
+    if survey.status.partitions is None:
+        yield Result("fabric-manager", "ok", "not needed: nvlink.partitions is off")
+    else:
+        from deviceplugin.doctor.fabric import check_fabric
+
+        yield from check_fabric(survey)
+
+
 _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
     "iommu": _iommu,
     "devices": _devices,
@@ -249,6 +258,7 @@ _CHECKS: dict[str, Callable[[Survey], Iterator[Result]]] = {
     "kernel-log": _kernel_log,
     "cdi": check_cdi,
     "dra": check_driver,
+    "fabric-manager": _fabric,
     "other-plugin": _other_plugins,
     "config-and-state": _daemon,
 }

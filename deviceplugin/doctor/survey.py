@@ -71,9 +71,9 @@ async def _without_daemon(settings: Settings, use_nvml: bool) -> Survey:
     progress = {card: planner.standing(card, target) for card, target in planner.targets().items()}
     look.tell(Changing.as_saved(look.state.boot, progress))
     sources = [look.scanner.source_state, source.source_state, log, nvml]
-    return Survey(
-        settings, look.cards.snapshot, describe(look.cards, look.state, settings.node_name, {}, sources), False
-    )
+    status = describe(look.cards, look.state, settings.node_name, {}, sources)
+    status = status if source.config.nvlink.partitions == "off" else replace(status, partitions=[])
+    return Survey(settings, look.cards.snapshot, status, False)
 
 
 class OneLook:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Attributes = dict[str, dict[str, str | int]]
 
-FOLLOWS = "sharesGroupWith"
+FOLLOWS, PARTITION_OF = "sharesGroupWith", "nvlinkPartitionOf"
 _STANDARD = "resource.kubernetes.io/"
 _MAX_TEXT = 64  # bytes
 _CLASSES = {**COMPANION_CLASSES, NVSWITCH_CLASS: "nvswitch"}
@@ -54,6 +54,17 @@ def marking_followers(devices: Mapping[str, Attributes]) -> dict[str, Attributes
     return marked
 
 
+def rank(name: str, attributes: Attributes) -> tuple[object, ...]:
+    """The scheduler takes the first that fit.
+
+    So even another class reaches a group's second GPU last, and small claims fill one NVLink partition before the next.
+    """
+    sizes = sorted(
+        (int(key.removeprefix(PARTITION_OF)) for key in attributes if key.startswith(PARTITION_OF)), reverse=True
+    )
+    return FOLLOWS in attributes, [(-size, attributes[f"{PARTITION_OF}{size}"]["int"]) for size in sizes], name
+
+
 def attributes_of(verdict: "Verdict | Slot", card: Card) -> Attributes:
     device, resource = verdict.device, verdict.resource
     values = {
@@ -69,6 +80,7 @@ def attributes_of(verdict: "Verdict | Slot", card: Card) -> Attributes:
         "physicalGpu": device.gpu,
         "numaNode": device.numa,
         "iommuGroup": int(device.group) if device.group and device.group.isdecimal() else None,
+        **{f"{PARTITION_OF}{size}": number for size, number in card.partitions.items() if device.id == card.address},
     }
     return {
         name: {"int": value}

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from deviceplugin.dra.devices import FOLLOWS, Attributes
+from deviceplugin.dra.devices import Attributes, rank
 
 _PER_SLICE = 128
 _MAX_NODE_NAME = 180
@@ -51,8 +51,7 @@ def writes_for(owner: Owner, devices: Mapping[str, Attributes], existing: Sequen
         pool["generation"] = generation + 1
     put = []
     for name, content in contents.items():
-        # The scheduler takes the first that fits, so even another class reaches a group's second GPU last.
-        content.sort(key=lambda device: (FOLLOWS in devices[device], device))
+        content.sort(key=lambda device: rank(device, devices[device]))
         listed_devices = [{"name": device, "attributes": devices[device]} for device in content]
         spec = {"driver": owner.driver, "nodeName": owner.node, "pool": pool, "devices": listed_devices}
         if name not in there or {"devices": [], **there[name]["spec"]} != spec:

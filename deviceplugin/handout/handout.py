@@ -46,6 +46,8 @@ class Taker(Protocol):
 
 
 class Maker(Protocol):
+    """Gets the host ready for a taker, and keeps it so until the context ends."""
+
     def made_for(self, taker: Taker) -> AbstractAsyncContextManager[None]: ...
 
 
@@ -54,6 +56,7 @@ class Handout:
 
     def __init__(self, paths: HostPaths, book: HolderBook, feedback: Feedback, idle: occupancy.IdleCounts) -> None:
         self.maker: Maker | None = None  # once anything is served on demand
+        self.fabric: Maker | None = None  # once NVLink's partitions are turned on
         self._book = book
         self._feedback = feedback
         self._idle_counts = idle
@@ -62,7 +65,10 @@ class Handout:
 
     async def prepare(self, taker: Taker) -> None:
         """Raises Refused."""
-        async with self.maker.made_for(taker) if self.maker else nullcontext():
+        async with (
+            self.maker.made_for(taker) if self.maker else nullcontext(),
+            self.fabric.made_for(taker) if self.fabric else nullcontext(),
+        ):
             await self._give(taker)
 
     async def _give(self, taker: Taker) -> None:

@@ -1,7 +1,7 @@
 """Answers the kubelet's Allocate and GetPreferredAllocation."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 from deviceplugin.api.status import Kind
@@ -66,6 +66,7 @@ class Allocator:
 
     def __init__(self, handout: Handout, book: HolderBook, feedback: Feedback) -> None:
         self.resources: dict[str, dict[str, Verdict]] = {}
+        self.by_partition: Callable[[Sequence[str], Sequence[str], int], list[str] | None] | None = None
         self._handout = handout
         self._book = book
         self._feedback = feedback
@@ -88,6 +89,8 @@ class Allocator:
         return containers
 
     def prefer(self, resource: str, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
+        if self.by_partition and (chosen := self.by_partition(available, required, size)):
+            return chosen
         cards = self._feedback.cards
         return placement.prefer(
             placement.Listed(cards.verdicts, self.resources),

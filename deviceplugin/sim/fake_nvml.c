@@ -369,6 +369,7 @@ nvmlReturn_t nvmlVgpuTypeGetMaxInstancesPerGpuInstance(nvmlVgpuTypeMaxInstance_t
 }
 
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t gpu, nvmlTemperatureSensors_t sensor, unsigned *out) { return query(gpu, "celsius", out); }
+nvmlReturn_t nvmlDeviceGetModuleId(nvmlDevice_t gpu, unsigned *out) { return query(gpu, "module", out); }
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t gpu, unsigned *out) { return query(gpu, "milliwatts", out); }
 
 nvmlReturn_t nvmlDeviceGetEccMode(nvmlDevice_t gpu, nvmlEnableState_t *current, nvmlEnableState_t *pending)

@@ -1,6 +1,5 @@
 """Builds the stand-in NVML library into a fake node's driver root, and drives it."""
 
-import subprocess
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import NamedTuple
 from deviceplugin.host.nvml.library import NAME, OPERATOR_DRIVER_ROOT
 from deviceplugin.sim.hardware import NVIDIA, SimError, most_of, per_instance, profile_of, slices_of
 from deviceplugin.sim.node import FakeNode
+from deviceplugin.sim.programs import compile_library
 from deviceplugin.sim.tree import link, write
-from deviceplugin.text import cause
 
 # `handle`, `query`, `register` and `mig-status` hold an NVML status; the others, the value to report.
 GPU_KEYS = (
@@ -24,7 +23,7 @@ GPU_KEYS = (
         "retirement-pending",
     ),
     *("retired-pages", "ecc-uncorrectable", "clock-reasons", "mig", "mig-next", "mig-instances", "vgpu-type"),
-    *("serial", "mig-status", "celsius", "milliwatts", "ecc"),
+    *("serial", "mig-status", "celsius", "milliwatts", "ecc", "module"),
 )
 _HEADER_PACKAGE = "nvidia-nvml-dev"
 _WHOLE_GPU = 0xFFFFFFFF
@@ -63,13 +62,7 @@ class FakeNvml:
             link(self._controls / "bound", node.paths.pci_drivers / NVIDIA)
 
     def install(self) -> None:
-        draft, source = self.library.with_name("draft.so"), Path(__file__).with_name("fake_nvml.c")
-        try:
-            options = "-shared", "-fPIC", f"-I{_header().parent}", f"-Wl,-soname,{NAME}"
-            subprocess.run(["cc", *options, "-o", draft, source, "-ldl"], check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise SimError(f"the stand-in NVML needs a C compiler, cc: {cause(error)}") from error
-        draft.replace(self.library)
+        compile_library("fake_nvml.c", self.library, f"-I{_header().parent}")
 
     def set(self, gpu: str | None, key: str, value: int | str) -> None:
         write(self._controls / (f"{gpu}.{key}" if gpu else key), str(value))

@@ -1,8 +1,11 @@
-"""A fake node's modprobe and sriov-manage."""
+"""A fake node's modprobe, sriov-manage and libraries."""
 
+import subprocess
 from pathlib import Path
 
+from deviceplugin.sim.hardware import SimError
 from deviceplugin.sim.tree import write
+from deviceplugin.text import cause
 
 # A file sim/no-module-NAME makes it fail. Whatever acts on the node's writes does the probing for nvidia.
 _MODPROBE = """#!/bin/sh
@@ -34,3 +37,12 @@ def install(root: Path) -> None:
         "alias vfio_pci:v000010DEd00002941sv*sd*bc*sc*i* nvgrace_gpu_vfio_pci",
     )
     write(root / "lib/modules/5.14.0/modules.alias", "\n".join(aliases))
+
+
+def compile_library(source: str, library: Path, *options: str) -> None:
+    draft, options = library.with_name("draft.so"), ("-shared", "-fPIC", f"-Wl,-soname,{library.name}", *options)
+    try:
+        subprocess.run(["cc", *options, "-o", draft, Path(__file__).with_name(source), "-ldl"], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SimError(f"the stand-in {library.name} needs a C compiler, cc: {cause(error)}") from error
+    draft.replace(library)

@@ -214,3 +214,10 @@ def test_only_the_evacuator_may_restart_a_vm_and_only_when_it_is_turned_on():
     ]
     assert "--fault-lasts=90" in str(found["Deployment", f"{NAME}-evacuator"])
     assert "needs kubeApi" in helm("{evacuation: true, kubeApi: false}").stderr
+
+
+def test_nvlinks_partitions_need_the_privileged_pod():
+    for config in ("{nvlink: {partitions: on}}", "'nvlink: {partitions: prefer}'"):
+        assert "needs privileged" in helm(f"config: {config}").stderr
+        assert rendered(f"{{privileged: true, config: {config}}}")
+    assert rendered("config: {nvlink: {partitions: off, modules: ['1b:00']}}")

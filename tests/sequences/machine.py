@@ -22,6 +22,7 @@ from deviceplugin.sim.writes import act_on_writes
 from tests.fake_dra import serving_dra
 from tests.rig import Rig, eventually, foreign_assignment
 from tests.sequences import model
+from tests.sequences.board import Board
 from tests.sequences.model import (
     CARD_OF,
     CARDS,
@@ -67,6 +68,7 @@ class Machine(RuleBasedStateMachine):
     @initialize()
     def start(self):
         model.build(self.node)
+        self.board = Board(self.rig)
         done = threading.Event()
         kernel = threading.Thread(target=self._be_the_kernel, args=[done])
         kernel.start()
@@ -104,6 +106,10 @@ class Machine(RuleBasedStateMachine):
                 self._ask_for(device, over_dra)
 
     @invariant()
+    def no_partition_is_shared_or_taken_from_a_running_vm(self):
+        self.board.check()
+
+    @invariant()
     def no_device_is_healthy_under_two_names(self):
         assert not [device for device, health in self._listed().items() if sum(health.values()) > 1]
 
@@ -121,6 +127,8 @@ class Machine(RuleBasedStateMachine):
             eventually(lambda address=address: self._is_as_declared_or_says_why(address), timeout=_WORK_TAKES)
         if not self.record.on(FRAGILE):
             eventually(lambda: FRAGILE in self._on_offer(), timeout=_WORK_TAKES)
+        eventually(self.board.is_as_the_vms_have_it, timeout=_WORK_TAKES)
+        self.board.check()
         eventually(lambda: set(self.node.mdevs(ON_DEMAND)) <= {vm.device for vm in self.vms.values()})
         if not any(vm.card == ON_DEMAND or not (vm.resource or vm.claim) for vm in self.vms.values()):
             eventually(lambda: len(self._in_slice().keys() & self.slots), model.SLOTS, timeout=_WORK_TAKES)
@@ -283,6 +291,26 @@ class Machine(RuleBasedStateMachine):
             self.kubelet.claims[vm.name] = pods_api.DynamicResource(claim_name=vm.name, claim_resources=[device])
             self.vms[vm.name] = vm
 
+    # The HGX board.
+
+    @rule(size=st.integers(1, 4), astray=st.booleans())
+    def start_vm_on_the_board(self, size, astray=False):
+        self.board.start_vm(size, astray)
+
+    @precondition(lambda self: self.board.vms)
+    @rule(which=_ANY)
+    def stop_vm_on_the_board(self, which=0):
+        self.board.stop_vm(_pick(self.board.vms, which))
+
+    @rule(waits_to_be_told=st.booleans())
+    def restart_fabric_manager(self, waits_to_be_told):
+        self.board.restart(waits_to_be_told)
+
+    @rule()
+    def take_fabric_manager_away(self):
+        self.board.set("away")
+        self.outages["fabric"] = lambda: self.board.set("away", False)
+
     # The hardware.
 
     @rule(device=st.sampled_from(sorted(CARD_OF)))
@@ -402,6 +430,8 @@ class Machine(RuleBasedStateMachine):
     def restart_daemon(self, gently=False, lose=()):
         if "state" in lose:
             self._end_outages()
+            # Nothing else would know which partitions a restarted Fabric Manager must be told of.
+            eventually(lambda: self.board.is_as_the_vms_have_it() and not self.board.waits(), timeout=_WORK_TAKES)
             # Nothing could say which card a claim was for, or a vGPU that has gone was on.
             for vm in [vm for vm in self.vms.values() if not (vm.has_started and self.record.exists(vm.device))]:
                 self._end(vm)
@@ -417,6 +447,8 @@ class Machine(RuleBasedStateMachine):
         if "checkpoint" in lose:
             (self.kubelet.plugin_dir / checkpoint.FILE_NAME).write_bytes(self.first_checkpoint)
         self.rig.start(dra=self.dra)
+        if "state" in lose:
+            eventually(lambda: self.rig.source("fabric-manager").state, "working")
 
     def _finish_a_repair_by_hand(self):
         with self.still:

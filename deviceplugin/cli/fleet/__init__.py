@@ -17,6 +17,7 @@ from deviceplugin.cli.fleet.why import why as _why
         views.nodes,
         views.cards,
         views.holders,
+        views.boards,
         _doctor,
         _plan,
         _rollout,

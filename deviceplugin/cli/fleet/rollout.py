@@ -12,7 +12,7 @@ from deviceplugin.text import printable
 
 
 async def _clear(session: Session, api: Api, rule: str) -> None:
-    namespaces, cleared = {pod.namespace for member in await session.members(api) for pod in member.pods}, b""
+    namespaces, cleared = {pod.namespace for member in await session.members(api) for pod in member.pods}, False
     for namespace in sorted(namespaces):
         which = f"--selector={LABEL}={STOP}", f"--field-selector=metadata.name={lease_name(STOP, rule)}"
         ran = await session.kubectl.call(
@@ -20,7 +20,7 @@ async def _clear(session: Session, api: Api, rule: str) -> None:
         )
         if ran.status:
             raise ClusterError(ran.complaint)
-        cleared += ran.output.strip()
+        cleared |= b"lease.coordination" in ran.output  # "No resources found" goes to standard output too
     if not cleared:
         raise ClusterError(f"no Lease stops the rule {rule!r}. Without kubeApi, run clear for the card that failed")
     click.echo(printable(f"cleared: the rule {rule} goes on"))

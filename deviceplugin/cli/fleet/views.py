@@ -13,6 +13,7 @@ from deviceplugin.cli.output import EXIT_UNKNOWN, print_json, print_table
 from deviceplugin.fleet import attention, views
 from deviceplugin.fleet.kubectl import Api
 from deviceplugin.fleet.poll import Answer, rules_in_use
+from deviceplugin.text import printable
 
 _STATES = " ".join(DeviceState).upper()
 
@@ -90,6 +91,21 @@ def holders() -> None:
     if session.output != "json":
         print_table("NAMESPACE VM POD NODE RESOURCE DEVICE HEALTH", map(_holder_cells, rows))
     finish(session, answers, {"holders": rows})
+
+
+@click.command()
+@fleet_options()
+def boards() -> None:
+    """Draw each HGX board's NVLink partitions, and say who has them."""
+    from deviceplugin.cli.board import draw
+
+    session = Session()
+    answers = session.run(session.answers)
+    by_node = {node: status.partitions for node, status in views.answered(answers) if status.partitions}
+    if session.output != "json":
+        drawn = ("\n".join((printable(node), *draw(partitions))) for node, partitions in by_node.items())
+        click.echo("\n\n".join(drawn) or "No node has listed its NVLink partitions.")
+    finish(session, answers, {"boards": by_node})
 
 
 def _holder_cells(row: HolderRow) -> Sequence[object]:

@@ -1,4 +1,4 @@
-"""Finds libnvidia-ml without loading it, so that a node without it starts no helper."""
+"""Finds one of NVIDIA's libraries without loading it, so that a node without it starts no helper."""
 
 import contextlib
 import errno
@@ -10,18 +10,18 @@ NAME = "libnvidia-ml.so.1"
 OPERATOR_DRIVER_ROOT = "run/nvidia/driver"
 _TRIPLET = f"{os.uname().machine}-linux-gnu"
 _DIRECTORIES = ("usr/lib64", f"usr/lib/{_TRIPLET}", "lib64", f"lib/{_TRIPLET}", "usr/lib")
-_IN_LINKER_CACHE = re.compile(rb"\0/([^\0]+/" + re.escape(NAME.encode()) + rb")(?=\0)")
 _MAX_LINKS = 16
 
 
-def find_library(root: Path, driver_root: Path) -> Path | None:
+def find_library(root: Path, driver_root: Path, name: str = NAME) -> Path | None:
     """The driver root comes first: its library matches the driver that it loaded."""
     bases = filter(os.path.isdir, map(str, (driver_root, root)))
-    candidates = [(base, f"{directory}/{NAME}") for base in bases for directory in _DIRECTORIES]
+    candidates = [(base, f"{directory}/{name}") for base in bases for directory in _DIRECTORIES]
     search_path = os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    candidates += [("/", f"{directory}/{NAME}") for directory in search_path if directory.startswith("/")]
+    candidates += [("/", f"{directory}/{name}") for directory in search_path if directory.startswith("/")]
     with contextlib.suppress(OSError), open(f"{root}/etc/ld.so.cache", "rb") as cache:
-        candidates += [(str(root), os.fsdecode(path)) for path in _IN_LINKER_CACHE.findall(cache.read())]
+        cached = re.findall(rb"\0/([^\0]+/" + re.escape(name.encode()) + rb")(?=\0)", cache.read())
+        candidates += [(str(root), os.fsdecode(path)) for path in cached]
     return next(filter(None, (_resolve(base, path) for base, path in candidates)), None)
 
 

@@ -123,6 +123,7 @@ def _read_identity(handle: Any, reading: _Facts) -> None:
         "part_number": _ask(nvml.nvmlDeviceGetBoardPartNumber, handle),
         "vbios": _ask(nvml.nvmlDeviceGetVbiosVersion, handle),
         "driver_version": _ask(nvml.nvmlSystemGetDriverVersion),
+        "module_id": str(_ask(nvml.nvmlDeviceGetModuleId, handle) or "") or None,
     }
 
 

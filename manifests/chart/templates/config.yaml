@@ -3,6 +3,10 @@
 {{- $config := kindIs "string" $values.config | ternary $values.config ($values.config | default dict) }}
 {{- $parsed := kindIs "string" $config | ternary (fromYaml (toString $config)) $config }}
 {{- $provisions := regexMatch "(?i)^ *(on|true|yes) *$" (toString (get ($parsed | default dict) "provision")) }}
+{{- $partitions := get (get ($parsed | default dict) "nvlink" | default dict) "partitions" | toString }}
+{{- if and (regexMatch "(?i)^ *(on|true|yes|prefer) *$" $partitions) (not (include "on" $values.privileged)) }}
+{{- fail (printf "%s has nvlink.partitions, which needs privileged: true" $name) }}
+{{- end }}
 {{- if and $provisions (not (include "on" $values.privileged)) }}
 {{- fail (printf "%s has provision: on, which needs privileged: true" $name) }}
 {{- end }}

@@ -1,0 +1,1 @@
+"""NVIDIA's Fabric Manager on the host, and what else tells of an HGX board."""
