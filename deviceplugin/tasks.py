@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
@@ -14,6 +14,7 @@ from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _FIRST_RETRY, _MAX_RETRY = 0.1, 2.0
 _STEADY_AFTER = 5.0  # a run this long shows that the restart worked
 _HOPELESS_AFTER = 30.0
@@ -85,6 +86,12 @@ class Supervisor:
                 record.restarts += 1
         finally:
             self._records.remove(record)
+
+
+async def within(work: Awaitable[_T], seconds: float) -> _T:
+    """Raises TimeoutError. Python 3.11's own wait_for loses a cancellation that comes just as the work ends."""
+    async with asyncio.timeout(seconds):
+        return await work
 
 
 def backoff(earlier_failures: int, first: float, most: float, growth: float = 2) -> float:

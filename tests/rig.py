@@ -211,6 +211,7 @@ class Rig:
             return all(plugins[name].connected and plugins[name].lists for name in names)
 
         eventually(has_each_list)
+        eventually(lambda: all(own.state != "idle" for own in self.status().sources if own.source == "file-events"))
         return daemon
 
     def restart(self, *arguments):

@@ -12,7 +12,7 @@ import pytest
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import card
 from deviceplugin.sim.tree import write
-from deviceplugin.tasks import Supervisor
+from deviceplugin.tasks import Supervisor, within
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, PATIENCE, T4, T4_1Q, eventually
 from tests.test_health import hang
 
@@ -141,3 +141,18 @@ def test_a_helpers_traceback_reaches_the_log_once(mixed, nvml):
     eventually(lambda: len((mixed.directory / "runs").read_text()) > 3)
     (logged,) = daemon.logs("standard error")
     assert "ZeroDivisionError" in logged["stderr"] and "pynvml.py" in logged["stderr"]
+
+
+def test_a_cancellation_that_comes_just_as_an_answer_does_is_not_lost():
+    """Or NVML's poller would go on for ever, on a driver that is to be left alone."""
+
+    async def race():
+        answer = asyncio.get_running_loop().create_future()
+        waiting = asyncio.create_task(within(answer, 60))
+        await asyncio.sleep(0)
+        answer.set_result(None)
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        return waiting.cancelled()
+
+    assert asyncio.run(race())

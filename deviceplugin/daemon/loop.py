@@ -14,7 +14,7 @@ from deviceplugin.config.pools import Pools
 from deviceplugin.daemon.watch_service import WatchService
 from deviceplugin.holders.pod_resources import PodResources
 from deviceplugin.state.store import Store
-from deviceplugin.tasks import Prompt
+from deviceplugin.tasks import Prompt, within
 
 _LOOK_AGAIN = 0.21  # while something is settling
 _SAVE_TAKES = 10.0
@@ -89,7 +89,7 @@ class Loop:
 
     async def save(self) -> str | None:
         try:
-            await asyncio.wait_for(asyncio.shield(self._store.save()), _SAVE_TAKES)
+            await within(asyncio.shield(self._store.save()), _SAVE_TAKES)
         except TimeoutError:
             return "the disk is slow to save it"
         return self._store.problem

@@ -19,7 +19,7 @@ from deviceplugin.kubelet import sockets
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.logs import fields
 from deviceplugin.state.store import peek
-from deviceplugin.tasks import Supervisor
+from deviceplugin.tasks import Supervisor, within
 from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import cause
 
@@ -90,6 +90,6 @@ async def _serve(settings: Settings, config: ConfigSource, products: dict[str, s
         task.cancel()
     if daemon:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(daemon.close(), _SHUTDOWN_TIME)
+            await within(daemon.close(), _SHUTDOWN_TIME)
     _log.info("stopped")
     return 1 if failure else 0

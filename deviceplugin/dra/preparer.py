@@ -20,6 +20,7 @@ from deviceplugin.holders.book import HolderBook
 from deviceplugin.holders.claims import device_of, dra_name
 from deviceplugin.holders.holder import Holder
 from deviceplugin.logs import fields
+from deviceplugin.tasks import within
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -127,7 +128,7 @@ class Preparer:
 
     async def _write(self, uid: str, claim: PreparedClaim) -> str | None:
         try:
-            await asyncio.wait_for(asyncio.to_thread(self._files.write, uid, claim), _WRITE_TAKES)
+            await within(asyncio.to_thread(self._files.write, uid, claim), _WRITE_TAKES)
         except (OSError, RuntimeError) as error:  # a timeout is one; the second, if no thread can be started
             self.cannot_write = f"{getattr(error, 'filename', None) or 'the disk'}: {cause(error)}"
             return self.cannot_write

@@ -19,6 +19,7 @@ from deviceplugin.handout.handout import Refused
 from deviceplugin.host import sysfs
 from deviceplugin.kubelet.api import dra_pb2, dra_pb2_grpc, drahealth_pb2, registration_pb2, registration_pb2_grpc
 from deviceplugin.logs import fields
+from deviceplugin.tasks import within
 from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import Coded, cause, printable
 
@@ -148,4 +149,4 @@ class Server(registration_pb2_grpc.RegistrationServicer, dra_pb2_grpc.DRAPluginS
                 )
             yield report
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _REPORT_EVERY)
+                await within(changed.wait(), _REPORT_EVERY)

@@ -14,6 +14,7 @@ import httpx2
 import msgspec
 
 from deviceplugin.host.child import die_with_parent
+from deviceplugin.tasks import within
 from deviceplugin.text import cause, printable
 
 _T = TypeVar("_T")
@@ -104,7 +105,7 @@ class Kubectl:
     async def call(self, arguments: Sequence[str], deadline: float, stdin: bytes | None = None) -> Ran:
         process = await self._start(*arguments, stdin=asyncio.subprocess.PIPE)
         try:
-            output, complaint = await asyncio.wait_for(process.communicate(stdin or b""), deadline)
+            output, complaint = await within(process.communicate(stdin or b""), deadline)
         except TimeoutError:
             raise ClusterError(f"no answer in {deadline:g} s") from None
         finally:

@@ -15,6 +15,7 @@ from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.read_pool import ReadPool
 from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.tasks import within
 
 _PATIENCE = 2.0  # a refusal fails the pod, so a busy driver gets longer than in a scan
 _ASK_AGAIN = 0.05
@@ -50,7 +51,7 @@ class LastLook:
             guard.forget_late_reads()
             while True:
                 try:
-                    return await asyncio.wait_for(guard.run(lambda: files.number(_TYPE)), _PATIENCE)
+                    return await within(guard.run(lambda: files.number(_TYPE)), _PATIENCE)
                 except TimeoutError:
                     raise OSError(0, "no thread is free to read it", f"{files.directory}/{_TYPE}") from None
                 except Hung:

@@ -16,6 +16,7 @@ import msgspec
 
 from deviceplugin.files import is_absence
 from deviceplugin.logs import fields
+from deviceplugin.tasks import within
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -82,11 +83,11 @@ class Helper:
             for protocol, pipe in ((asyncio.StreamReaderProtocol(reader), answers), (errors, process.stderr)):
                 transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda p=protocol: p, pipe)  # type: ignore[misc]
                 transports.append(transport)
-            while line := await asyncio.wait_for(reader.readline(), deadline):
+            while line := await within(reader.readline(), deadline):
                 yield msgspec.json.decode(line, type=kind)
             await self._exit()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(errors.closed.wait(), _EXIT_WAIT)
+                await within(errors.closed.wait(), _EXIT_WAIT)
         except TimeoutError:
             raise HelperError(f"gave no answer in {deadline:g} s") from None
         except msgspec.DecodeError:

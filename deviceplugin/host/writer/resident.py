@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from deviceplugin.host.helper import HelperError
+from deviceplugin.tasks import within
 
 _IS_SLOW_AFTER = 0.05  # and then another is started, so that the next card need not wait
 _Process = asyncio.subprocess.Process
@@ -56,7 +57,7 @@ class _UnderLock(NamedTuple):
             assert process.stdin and process.stdout
             process.stdin.write(msgspec.json.encode([str(self.lock), *arguments]) + b"\n")
             try:
-                while (line := await asyncio.wait_for(process.stdout.readline(), deadline)) != b"null\n":
+                while (line := await within(process.stdout.readline(), deadline)) != b"null\n":
                     yield msgspec.json.decode(line, type=kind)
             except TimeoutError:
                 raise HelperError(f"gave no answer in {deadline:g} s") from None
