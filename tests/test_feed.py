@@ -1,6 +1,7 @@
 import asyncio
 
 from deviceplugin.plugin.feed import Feed
+from deviceplugin.tasks import within
 
 
 def test_a_wait_that_bad_news_cut_short_is_not_added_to_the_next():
@@ -12,7 +13,7 @@ def test_a_wait_that_bad_news_cut_short_is_not_added_to_the_next():
             feed.update({"a": (True, None)})
             sent = await feed.next_after(None)
         feed.update({"a": (True, None), "last": (True, 1)})
-        return await asyncio.wait_for(feed.next_after(sent), 60)
+        return await within(feed.next_after(sent), 60)
 
     assert [device.ID for device in asyncio.run(story()).devices] == ["a", "last"]
 

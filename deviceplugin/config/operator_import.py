@@ -45,7 +45,7 @@ def _rule_of(entry: Node, name: str, by_label: bool) -> dict[str, Any]:
     keys = entries_of(entry, name)
     for key in keys.keys() - set(_ENTRY_KEYS):
         raise error_at(keys[key], f"{name}.{key}", f"unknown key; did you mean {nearest(key, _ENTRY_KEYS)!r}?")
-    if (devices := keys.get("devices", entry)).value != "all":
+    if str((devices := keys.get("devices", entry)).value).strip().lower() != "all":
         why = "only `all` can be imported, because an index is no address; write a rule by `address` for these cards"
         raise error_at(devices, f"{name}.devices", why)
     given = keys.get("device-filter")

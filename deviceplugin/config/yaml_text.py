@@ -56,6 +56,7 @@ def documents(text: str) -> list[Node]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         typed = "".join(text.splitlines()[line - 1 : line])
         hint = "; indent with spaces, not tabs" if "\t" in typed else ""
+        hint = hint or ("; remove the lines of backticks that Markdown put around it" if "```" in typed else "")
         at_star = error.context_mark and typed[error.context_mark.column :].startswith("*")
         hint = hint or ("; put quotes around a pattern that starts with *" if at_star else "")
         raise YamlError(f"line {line}: {error.problem}{hint}") from error
