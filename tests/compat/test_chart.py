@@ -37,12 +37,27 @@ CHANGED = {
     "nodeGroups": {"a": {"nodeSelector": {"a": "b"}, "config": {"vfioNodes": "cdev"}}},
 }
 
-# As CHANGELOG.md says: the version, a device-plugins that never existed, an empty configuration, a mount's type, and
-# the passthrough class.
+# As CHANGELOG.md says: the version, a device-plugins that never existed, an empty configuration, and a mount's type.
 CORRECTED = re.compile(
     r".*:0\.1\.0$|.*(/data|/k0s)/kubelet/device-plugins$|.*'config.yaml', ''\)$|.*registry.*'Directory'\)$"
-    r"|.*'DeviceClass', 'passthrough\."
 )
+
+# What policies and DeviceClasses have gained, as CHANGELOG.md also says. The rest of each expression must be unchanged.
+ADDED = {
+    r'\.kind in \["Pod", "VirtualMachineInstance"\]': '.kind == "Pod"',
+    r"Node, a pod or a VMI": "Node or a pod",
+    r'\n +slice.spec.pool.name in \[variables.ownNode, variables.ownNode \+ "/[\w.-]+"\]': (
+        " slice.spec.pool.name == variables.ownNode"
+    ),
+    r' && !\("(withdrawn|sharesGroupWith)" in device.attributes\["[\w.-]+"\]\)': "",
+}
+
+
+def without_additions(value):
+    if isinstance(value, str):
+        for added, released in ADDED.items():
+            value = re.sub(added, released, value)
+    return value
 
 
 def facts(value, path=()):
@@ -52,7 +67,8 @@ def facts(value, path=()):
     elif isinstance(value, list):
         inner = ((item.get("name") if isinstance(item, dict) else None, item) for item in value)
     else:
-        return set() if CORRECTED.match(str(value)) or CORRECTED.match(str((*path, value))) else {(*path, value)}
+        fact = (*path, without_additions(value))
+        return set() if CORRECTED.match(str(value)) or CORRECTED.match(str(fact)) else {fact}
     return {fact for key, item in inner for fact in facts(item, (*path, key))}
 
 
