@@ -63,6 +63,7 @@ class Machine(RuleBasedStateMachine):
             self.node, model.UNITS, lambda card: card in (*self.model.rules, *GPUS, FRAGILE, ON_DEMAND)
         )
         self.model, self.vms, self.names = Model(self.record), self.record.vms, {}
+        self.cards = dict(CARD_OF)
         self.slots = set()  # each device that the card on demand has ever listed
 
     @initialize()
@@ -169,15 +170,18 @@ class Machine(RuleBasedStateMachine):
 
     # VMs.
 
+    def _card_of(self, device):
+        """It is remembered, because the daemon may delete a vGPU just as a VM asks for it."""
+        if device in self.slots:
+            return ON_DEMAND
+        if device not in self.cards:
+            with self.still:
+                parent = self.node.directory(device).parent.name if "-" in device else device
+                self.cards[device] = first_function(self.node.part(parent).physfn or parent)
+        return self.cards[device]
+
     def _new_vm(self, device, **how):
-        with self.still:
-            parent = self.node.directory(device).parent.name if "-" in device and self.record.exists(device) else device
-            card = (
-                ON_DEMAND
-                if device in self.slots
-                else CARD_OF.get(device) or first_function(self.node.part(parent).physfn or parent)
-            )
-        return Vm(f"vm-{next(self.numbers)}", device, card, **how)
+        return Vm(f"vm-{next(self.numbers)}", device, self._card_of(device), **how)
 
     def _allocate(self, device):
         vm = self._new_vm(device, has_started=False)
@@ -217,7 +221,7 @@ class Machine(RuleBasedStateMachine):
 
     def _offered_on(self, card):
         with contextlib.suppress(OSError, LookupError, SimError):
-            return {key: side for key, side in self._on_offer().items() if self._new_vm(key).card == card}
+            return {key: side for key, side in self._on_offer().items() if self._card_of(key) == card}
 
     @rule(card=st.sampled_from(CARDS), which=_ANY)
     def start_vm(self, card, which=0):
@@ -342,7 +346,9 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def break_a_gpu(self):
-        faults.log_fault(self.node, "reset-failed", FRAGILE)
+        with self.still:
+            if self.record.exists(FRAGILE):  # a repair takes it off the bus for a moment
+                faults.log_fault(self.node, "reset-failed", FRAGILE)
 
     # The operator.
 
