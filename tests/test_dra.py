@@ -210,6 +210,7 @@ def test_pod_resources_stands_in_for_a_lost_state_file(mixed, dra):
     assert not dra.prepare(claim).error
 
 
+@pytest.mark.slow
 def test_a_card_moves_each_way_only_when_free_and_stays_put_across_a_restart(mixed, dra):
     mixed.start(config=TIMINGS)
     mixed.kubelet.admit("old", {T4_2Q: [MDEV]})
@@ -256,6 +257,7 @@ def test_a_claim_that_is_never_unprepared_ends_with_its_pod(mixed, dra):
     eventually(lambda: mixed.device(GPU_A).holder is None and GPU_A in dra.names(), timeout=90, every=0.5)
 
 
+@pytest.mark.slow
 def test_provisioning_and_repair_wait_for_a_claim_and_a_reboot_does_not_lock_them(rig, dra):
     presets.bare(rig.node)
     cards = f"[{{match: {{address: '{GPU_A}'}}, use: passthrough}}, {{match: {{address: '{GPU_B}'}}, %s}}]"
@@ -291,6 +293,7 @@ def test_an_api_server_in_trouble_delays_no_list_and_shows(mixed, dra, trouble):
     eventually(lambda: not dra.slices and mixed.source("dra-slices").state, "working")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runtime", "setting", "outcome"),
     [

@@ -64,6 +64,7 @@ def test_a_spare_is_spent_once(fleet, kubevirt):
     assert (status, kubevirt.restarts) == (1, ["first"]) and f"no healthy {T4} is spare" in rows["second"]["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("obstacle", ["labels", "taint", "cordon", "not-ready", "local-disk", None])
 def test_a_spare_counts_only_on_a_node_that_could_take_the_vm(fleet, kubevirt, obstacle):
     rig = fleet.add("a", t4s(1), labels={"rack": "1"})

@@ -151,6 +151,7 @@ def test_doctor_groups_equal_findings_and_gives_each_node_its_own_command(fleet)
     assert text.returncode == 1 and "unbound on a, b" in text.stdout and "For b only." in text.stdout
 
 
+@pytest.mark.slow
 def test_commands_aimed_at_a_node(fleet):
     a, b = fleet.add("a"), fleet.add("b")
     reason = "--it's $(broken)"

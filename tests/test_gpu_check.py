@@ -17,6 +17,7 @@ def packed(tmp_path_factory, built_nvml):
     return target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "status", "said"),
     [

@@ -228,6 +228,7 @@ def test_a_read_that_hangs_costs_one_device_and_one_thread(mixed):
     mixed.expect(T4, 2, 2)
 
 
+@pytest.mark.slow
 def test_a_gpu_whose_vfs_all_hang_does_not_cost_a_thread_each_or_block_the_exit(rig):
     rig.node.plug(card(GPU_A))
     vfs = presets.l40s_host(rig.node, HOST_A, [1150] * 24 + [0])

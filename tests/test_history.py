@@ -121,6 +121,7 @@ def unpack(content):
         return {member.name.rpartition("/")[2]: archive.extractfile(member).read().decode() for member in archive}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("daemon", [True, False], ids=["with a daemon", "without"])
 def test_the_bundle_has_every_part_and_no_credential_despite_a_stuck_device(mixed, nvml, daemon):
     mixed.start(config="repair: dry-run  # password: SECRET")

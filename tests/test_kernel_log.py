@@ -114,6 +114,7 @@ def operator_clears(rig):
     assert rig.daemon.logs("cleared by the operator", device=HOST_A, cleared="recovery-action,xid-fatal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("evidence", [reboot, replug, replug_unseen, action_returns_to_none, operator_clears])
 def test_a_fault_survives_a_kill_clears_on_evidence_and_is_not_replayed(mixed, evidence):
     mixed.start()

@@ -138,6 +138,7 @@ def test_with_sources_that_disagree_or_none_nothing_is_activated_or_deactivated(
     assert said in board.refusal(GPUS[1:2]) and board.calls(*CHANGES) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["afresh", "waits", "lists-meanwhile"])
 def test_the_partitions_follow_the_holders_through_every_restart(board, how):
     board.start()
@@ -196,6 +197,7 @@ def test_a_dropped_partition_is_not_chosen_and_fewer_links_are_a_warning(board):
     assert "could not be trained" in board.refusal(board.gpus(3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["away", "hangs"])
 def test_a_manager_in_trouble_delays_no_list_and_disturbs_no_vm(board, trouble):
     board.start()

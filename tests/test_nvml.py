@@ -27,6 +27,7 @@ def users(nvml):
     return [pid for pid in nvml.users() if is_running(pid)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "reason", "healthy"),
     [
@@ -132,6 +133,7 @@ def test_the_library_is_found_on_the_system_and_behind_absolute_links(scratch, d
     assert find_library(system, driver) == driver / "real.so"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["hang", "crash"])
 def test_one_gpu_that_hangs_or_crashes_nvml_does_not_hide_the_next(mixed, nvml, failure):
     nvml.set(HOST_A, "query", failure)

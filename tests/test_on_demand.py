@@ -169,6 +169,7 @@ def test_what_cannot_be_made_on_demand_is_refused(text, said):
         load.parse(text)
 
 
+@pytest.mark.slow
 def test_a_failed_create_costs_only_its_type_and_only_for_a_while(live, dra):
     start(live, dra, repairBackoff="1h")
     (refuses := live.node.tree.private / "refuses-GRID T4-2Q").touch()
@@ -196,6 +197,7 @@ def test_a_write_that_is_stuck_on_one_card_delays_no_other_and_is_picked_up_when
         assert not again.result().error and len(live.node.mdevs(GPU_A)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("resource", "write"), [(TWO_Q, "/create"), (WHOLE, "nvidia/unbind"), (WHOLE, "vfio-pci/bind")]
 )

@@ -28,6 +28,7 @@ from tests.provisioning_rig import (
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually, foreign_assignment
 
 
+@pytest.mark.slow
 def test_a_bare_node_gets_all_three_kinds_and_the_same_uuids_after_a_reboot(live):
     rules = {GPU_A: PASSTHROUGH, GPU_B: t4s(3), L40S: "vgpus: {NVIDIA L40S-4Q: max}"}
     expected = {"TU104GL_TESLA_T4": 1, "GRID_T4-2Q": 3, "NVIDIA_L40S-4Q": 12}
@@ -45,6 +46,7 @@ def test_a_bare_node_gets_all_three_kinds_and_the_same_uuids_after_a_reboot(live
     assert not [entry for entry in live.ask("history").history if entry.event == "fault"]
 
 
+@pytest.mark.slow
 def test_it_changes_the_least_and_none_of_it_is_a_failure(live):
     with FakeApi(live.directory / "kubeconfig") as api:
         live.start("--kube-api", "--node-name=a", config=config({}))
@@ -122,6 +124,7 @@ def beside_an_operator_that_is_not_ready(rig):
     return "GPU Operator", (directory / "vgpu-manager-ready").touch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "obstacle",
     [
@@ -142,6 +145,7 @@ def test_a_card_on_nvidias_driver_waits_for_any_user_and_in_doubt(live, obstacle
     live.expect(T4, 1, 1)
 
 
+@pytest.mark.slow
 def test_all_of_a_cards_functions_a_variant_driver_and_nvswitches(live):
     gpu = card("0000:31:00.0", "2231", pci_class="030000", driver="nouveau")
     live.node.plug(
@@ -191,6 +195,7 @@ def test_a_vm_on_another_card_of_the_iommu_group_is_waited_for(live):
     eventually(lambda: {live.node.driver("0000:20:00.0"), live.node.driver("0000:21:00.0")}, {NVIDIA})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "said"),
     [
@@ -209,6 +214,7 @@ def test_what_the_card_cannot_give_is_refused_before_anything_is_torn_down(live,
     assert live.writes == [] and live.kubelet.counts(T4_2Q) == (2, 2)
 
 
+@pytest.mark.slow
 def test_a_type_that_only_the_driver_can_refuse_rolls_back_once(live):
     becomes(live, {GPU_B: PASSTHROUGH}, {"TU104GL_TESLA_T4": 1})
     live.configure(config({GPU_B: t4s(1, "9Q")}))
@@ -218,6 +224,7 @@ def test_a_type_that_only_the_driver_can_refuse_rolls_back_once(live):
     assert [kind for _, kind in live.writes] == ["bind", "unbind", "bind", "unbind", "bind"]
 
 
+@pytest.mark.slow
 def test_a_failure_rolls_back_and_stops_its_rule_until_cleared(live):
     becomes(live, {GPU_A: t4s(1), GPU_B: t4s(1)}, {"GRID_T4-2Q": 2})
     before = live.node.mdevs(GPU_A)
@@ -237,6 +244,7 @@ def test_a_failure_rolls_back_and_stops_its_rule_until_cleared(live):
     live.expect(T4, 2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("marker", "address", "rule", "said"),
     [
@@ -317,6 +325,7 @@ def test_without_provisioning_a_difference_is_a_finding_and_nothing_is_written(l
     assert live.writes == [] and live.kubelet.counts(T4_2Q) == (1, 1)
 
 
+@pytest.mark.slow
 def test_mixed_sizes_go_through_nvml_after_the_vfs_are_enabled(live, nvml):
     nvml.offer_types(L40S, L40S_TYPES)
     becomes(

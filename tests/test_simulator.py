@@ -10,6 +10,7 @@ from deviceplugin.sim.tree import write
 from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually
 
 
+@pytest.mark.slow
 def test_its_commands_change_what_the_daemon_reports(mixed, built_nvml):
     def sim(*arguments):
         result = mixed.cli("sim", *arguments)

@@ -51,6 +51,7 @@ def test_drain_and_reset_withdraws_free_vgpus_only(mixed):
     mixed.expect(T4_2Q, 4, 4)
 
 
+@pytest.mark.slow
 def test_a_stall_on_the_list_of_creatable_types_counts_against_nothing(rig):
     *_, stalled = presets.l40s_host(rig.node, HOST_A, [1150, 0])
     presets.l40s_host(rig.node, HOST_B, [1150, 0])
