@@ -271,3 +271,7 @@ class FakeDra(FakeApi):
 def serving_dra(rig):
     rig.environment["NODE_NAME"] = NODE
     return FakeDra(rig.directory / "kubeconfig", rig.kubelet, rig.node.root / "var/run/cdi")
+
+
+def files_of(dra, prepared):
+    return {path: source.read_text() for path, source in dra.container(prepared)[1].items()}

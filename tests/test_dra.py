@@ -12,6 +12,7 @@ from deviceplugin.sim import faults, presets
 from deviceplugin.sim.presets import card, companion, vgpu_id
 from deviceplugin.sim.tree import write
 from deviceplugin.sim.writes import acting
+from tests.fake_dra import files_of
 from tests.kubevirt_reader import device_for
 from tests.rig import GPU_A, GPU_B, HOST_A, HOST_B, T4, T4_2Q, eventually
 
@@ -24,10 +25,6 @@ def start(rig, dra, config=ALL, count=8):
     rig.start(config=config, dra=dra)
     eventually(lambda: len(dra.listed()), count)
     return dra.names()
-
-
-def files_of(dra, prepared):
-    return {path: source.read_text() for path, source in dra.container(prepared)[1].items()}
 
 
 def test_the_selected_cards_are_in_the_slice_and_in_no_list(mixed, dra):

@@ -12,11 +12,10 @@ from deviceplugin.config import load
 from deviceplugin.config.schema import ConfigError
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.hardware import NVIDIA, VFIO
-from tests.fake_dra import NODE
+from tests.fake_dra import NODE, files_of
 from tests.kubevirt_reader import device_for
 from tests.provisioning_rig import L40S, config, plan, reaches, t4s
 from tests.rig import GPU_A, GPU_B, T4, T4_1Q, T4_2Q, eventually
-from tests.test_dra import files_of
 
 ONE_Q, TWO_Q, WHOLE = (name.partition("/")[2] for name in (T4_1Q, T4_2Q, T4))
 MENU = "onDemand: [T4-1Q, T4-2Q, passthrough]"
