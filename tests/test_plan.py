@@ -115,7 +115,14 @@ def test_rollout_shows_progress_and_who_blocks_it(fleet):
     assert "cordoned node" in fleet.run("cordon", "--node", "a", "node", "--reason", "upgrade").stdout
 
 
-@pytest.mark.parametrize("text", [OPERATORS, json.dumps({"kind": "ConfigMap", "data": {"config.yaml": OPERATORS}})])
+@pytest.mark.parametrize(
+    "text",
+    [
+        OPERATORS,
+        OPERATORS.replace('devices: "all"', "devices: All"),
+        json.dumps({"kind": "ConfigMap", "data": {"config.yaml": OPERATORS}}),
+    ],
+)
 def test_the_operators_file_is_imported_with_the_last_entry_winning(rig, text):
     on = {"nodeLabels": {"nvidia.com/vgpu.config": "default"}}
     assert yaml.safe_load(rig.cli("config", "import", "-", stdin=text).stdout)["cards"] == [
@@ -135,6 +142,7 @@ def test_the_operators_file_is_imported_with_the_last_entry_winning(rig, text):
         ("0x26B910DE", "0x26B91002", "line 7: default.device-filter[1]"),
         ("device-filter", "device_filter", "did you mean 'device-filter'"),
         ("vgpu-configs", "mig-configs", "no `vgpu-configs`"),
+        (OPERATORS, f"```yaml\n{OPERATORS}```\n", "remove the lines of backticks"),
     ],
 )
 def test_what_cannot_be_imported_is_named(rig, old, new, said):
