@@ -10,6 +10,8 @@ from pathlib import Path
 MAX_SOCKET_PATH = 107 if os.uname().sysname == "Linux" else 103
 
 _LEAST_READ = 1 << 16  # a file in /proc has no size
+# Only these errors mean that a file is not there. sysfs gives ENODEV for one that is being removed.
+_ABSENCE = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV)
 
 Stamp = tuple[int, int, int]
 
@@ -19,8 +21,7 @@ class NotRegular(OSError):
 
 
 def is_absence(error: BaseException | None) -> bool:
-    """Only these errors mean that a file is not there. sysfs gives ENODEV for one that is being removed."""
-    return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENODEV)
+    return isinstance(error, OSError) and error.errno in _ABSENCE
 
 
 class _UnlessAbsent:
@@ -38,9 +39,12 @@ def unless_absent() -> _UnlessAbsent:
 
 def exists(path: str | os.PathLike[str]) -> bool:
     """Raises OSError where os.path.exists would guess."""
-    with unless_absent():
+    try:
         return bool(os.stat(path))
-    return False
+    except OSError as error:
+        if error.errno in _ABSENCE:
+            return False
+        raise
 
 
 def stamp(path: Path | str) -> Stamp | None:

@@ -155,7 +155,8 @@ def test_a_command_changes_only_its_own_card_ends_its_finding_and_makes_no_other
         offers = world.cards.verdicts.values()
         held = {address for address, (*_, is_held) in zip(addresses, cards, strict=False) if is_held}
         slots = {o.device.gpu: (o.resource, o.listed_id) for o in offers if o.device.gpu in held and o.healthy}
-        world.book.kubelet.allocated(slots.values())
+        for slot in slots.values():
+            world.book.kubelet.allocated(slot)
         for address, (_, mishap, _) in zip(addresses, cards, strict=False):
             mishap(world, address)
         before = results(world)

@@ -98,9 +98,10 @@ def test_a_vf_whose_type_turns_garbled_and_back_is_followed(node):
 def test_an_allocation_expires_on_time_behind_one_that_was_repeated(scratch):
     now = 0.0
     assignments, first, second = Assignments(scratch, set(), lambda: now), ("r", "a"), ("r", "b")
-    assignments.allocated([first, second])
+    assignments.allocated(first)
+    assignments.allocated(second)
     now = 20.0
-    assignments.allocated([first])
+    assignments.allocated(first)
     assert not assignments.refresh()
     now = 31.0
     assert assignments.refresh() and list(assignments.current()) == [first]

@@ -86,7 +86,7 @@ def test_no_handle_must_happen_twice_running(world):
 
 
 def test_an_allocation_that_never_reaches_the_checkpoint_lapses(world):
-    world.book.kubelet.allocated([(T4, GPU_A)])
+    world.book.kubelet.allocated((T4, GPU_A))
     world.after(29)
     assert world.cards.holders.may_hold(GPU_A)
     world.after(2)

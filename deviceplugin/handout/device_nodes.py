@@ -1,6 +1,6 @@
 """The device nodes that a container needs, read afresh: group numbers change and are reused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Set
 
 from deviceplugin.api.status import Kind
 from deviceplugin.files import exists
@@ -29,37 +29,30 @@ class NodeFinder:
         self._mdev_devices = str(paths.mdev_devices)
         self._groups = str(paths.iommu_groups)
 
-    def nodes_for(
-        self, devices: Sequence[Device], mode: str, egm: Mapping[str, frozenset[str]]
-    ) -> dict[str, list[str]]:
-        """By device, as the host sees them. Raises NotReady if one has changed since the last scan, or OSError."""
-        ids = {device.id for device in devices}
-        # An EGM node goes only with all of its GPUs.
-        shared = [name for name, gpus in sorted(egm.items()) if gpus and gpus <= ids and self._exists(name)]
-        return {device.id: [f"/dev/{node}" for node in (*self._of_device(device, mode), *shared)] for device in devices}
-
     def group_members(self, device: Device) -> list[str]:
-        if device.kind is Kind.MDEV:
+        if device.kind is Kind.MDEV:  # it is alone in its group
             return [device.id]
         return sysfs.names(f"{self._pci_devices}/{device.id}/iommu_group/devices")
 
-    def _exists(self, node: str) -> bool:
-        return exists(f"{self._dev}/{node}")
+    def nodes_of(self, device: Device, members: list[str], mode: str) -> list[str]:
+        """As the host sees them. Raises NotReady if the device has changed since the last scan, or OSError."""
+        directory = f"{self._mdev_devices if device.kind is Kind.MDEV else self._pci_devices}/{device.id}"
+        nodes, dev = ["/dev/vfio/vfio", f"/dev/vfio/{self._usable_group(device, members, directory)}"], self._dev
+        for node in nodes:
+            if not exists(dev + node.removeprefix("/dev")):
+                raise NotReady(checks.no_node(device.id, node))
+        if mode != "group" and exists(f"{dev}/iommu"):  # a device's own node is of use only with this one
+            nodes.append("/dev/iommu")
+            if (own := sysfs.vfio_cdev(directory)) and exists(f"{dev}/vfio/devices/{own}"):
+                nodes.append(f"/dev/vfio/devices/{own}")
+        return nodes
 
-    def _of_device(self, device: Device, mode: str) -> list[str]:
-        bus = self._mdev_devices if device.kind is Kind.MDEV else self._pci_devices
-        directory = f"{bus}/{device.id}"
-        group = self._usable_group(device, directory)
-        needed = ["vfio/vfio", f"vfio/{group}"]
-        iommufd = [] if mode == "group" else ["iommu"]
-        if iommufd and self._exists("vfio/devices"):
-            iommufd.append(f"vfio/devices/{sysfs.vfio_cdev(directory)}")
-        for node in needed:
-            if not self._exists(node):
-                raise NotReady(checks.no_node(device.id, f"/dev/{node}"))
-        return needed + [node for node in iommufd if self._exists(node)]
+    def egm_nodes(self, ids: Set[str], egm: Mapping[str, frozenset[str]]) -> list[str]:
+        """One goes only with all of its GPUs."""
+        whole = (name for name, gpus in sorted(egm.items()) if gpus and gpus <= ids)
+        return [f"/dev/{name}" for name in whole if exists(f"{self._dev}/{name}")]
 
-    def _usable_group(self, device: Device, directory: str) -> str:
+    def _usable_group(self, device: Device, members: list[str], directory: str) -> str:
         driver = sysfs.link_name(f"{directory}/driver")
         if driver is None and not exists(directory):
             raise NotReady(checks.gone(device.id, device.id))
@@ -68,8 +61,7 @@ class NodeFinder:
         group = sysfs.link_name(f"{directory}/iommu_group")
         if group is None:
             raise NotReady(checks.no_group(device.id))
-        # An mdev is alone in its group.
-        if device.kind is not Kind.MDEV and (blockers := sysfs.group_blockers(self._groups, group, device.id)):
+        if members != [device.id] and (blockers := sysfs.group_blockers(self._groups, group, device.id, members)):
             raise NotReady(checks.not_viable(device.id, group, blockers))
         return group
 

@@ -1,7 +1,7 @@
 """Gives out only what it has just checked, and refuses when in doubt."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Protocol
 
 from deviceplugin.api.reasons import Severity
@@ -65,10 +65,11 @@ class Handout:
 
     async def prepare(self, taker: Taker) -> None:
         """Raises Refused."""
-        async with (
-            self.maker.made_for(taker) if self.maker else nullcontext(),
-            self.fabric.made_for(taker) if self.fabric else nullcontext(),
-        ):
+        if not (self.maker or self.fabric):
+            return await self._give(taker)
+        async with AsyncExitStack() as stack:
+            for maker in filter(None, (self.maker, self.fabric)):
+                await stack.enter_async_context(maker.made_for(taker))
             await self._give(taker)
 
     async def _give(self, taker: Taker) -> None:
@@ -79,16 +80,20 @@ class Handout:
                 if changed := await self._last_look.changed_type(vfs):
                     raise NotReady(changed)
                 verdicts = taker.wants(self._feedback.cards)
-            cards = self._feedback.cards
-            shares_a_group = [self._check(taker, verdict, verdicts, cards) for verdict in verdicts]
-            devices = [verdict.device for verdict in verdicts]
-            taker.take(self._book, self._finder.nodes_for(devices, cards.config.vfio_nodes, cards.snapshot.egm))
+            cards, nodes, shares_a_group = self._feedback.cards, {}, False
+            for verdict in verdicts:
+                members = self._finder.group_members(device := verdict.device)
+                shares_a_group |= self._check(taker, verdict, members, verdicts, cards)
+                nodes[device.id] = self._finder.nodes_of(device, members, cards.config.vfio_nodes)
+            if cards.snapshot.egm and (shared := self._finder.egm_nodes(nodes.keys(), cards.snapshot.egm)):
+                nodes = {key: own + shared for key, own in nodes.items()}
+            taker.take(self._book, nodes)
         except NotReady as problem:
             self._feedback.reread(problem.finding.subject)
             raise unhealthy(problem.finding.subject, [problem.finding]) from problem
         except OSError as error:
             raise Refused(f"the device cannot be checked: {trouble_from(error, None, 0).message}") from error
-        if any(shares_a_group):  # its mates must be withdrawn before the next pod is admitted
+        if shares_a_group:  # its mates must be withdrawn before the next pod is admitted
             self._feedback.refresh()
 
     def release(self, taker: Taker) -> None:
@@ -103,33 +108,37 @@ class Handout:
         """Raises OSError if that cannot be told."""
         return self._last_look.open_elsewhere(device, self._feedback.cards.snapshot, self._idle_counts)
 
-    def _check(self, taker: Taker, verdict: Verdict, together: Sequence[Verdict], cards: Cards) -> bool:
-        """Returns whether its IOMMU group has another GPU."""
-        device, members = verdict.device, self._finder.group_members(verdict.device)
-        holders = self._book.of({device.id, *members})
-        is_its_own = device.id in holders and taker.has(holders[device.id])
+    def _check(
+        self, taker: Taker, verdict: Verdict, members: list[str], wanted: Sequence[Verdict], cards: Cards
+    ) -> bool:
+        """Returns whether its IOMMU group, which has these `members`, has another GPU."""
+        device, own = verdict.device, self._book.holder_of(verdict.device.id)
+        is_its_own = own is not None and taker.has(own)
         # A VM that already runs on the device keeps it through a precaution, and has it open itself.
         obstacles = verdict.faults if is_its_own else verdict.obstacles
-        if obstacles := [found for found in obstacles if taker.minds(found, cards.by_address[device.card])]:
-            raise unhealthy(verdict.listed_id, obstacles)
-        for member, holder in holders.items():
-            if member == device.id and not is_its_own:
-                raise Refused(f"another pod may hold {device.id}")
-            if member != device.id and not taker.has(holder) and holder.keeps_from_others(device):
+        if obstacles and (minded := [one for one in obstacles if taker.minds(one, cards.by_address[device.card])]):
+            raise unhealthy(verdict.listed_id, minded)
+        if own and not is_its_own:
+            raise Refused(f"another pod may hold {device.id}")
+        gpus = []
+        for member in members:
+            if member == device.id:
+                continue
+            holder, mate = self._book.holder_of(member), cards.verdicts.get(member)
+            if holder and not taker.has(holder) and holder.keeps_from_others(device):
                 raise unhealthy(verdict.listed_id, [checks.group_in_use(device, member)])
-        others = () if device.is_companion else (cards.verdicts.get(key) for key in members if key != device.id)
-        mates = [mate for mate in others if mate and not mate.device.is_companion]
-        self._check_knowable(verdict, [mate for mate in mates if mate not in together])
-        found = None if is_its_own else self.open_elsewhere(device)
+            if mate and not (device.is_companion or mate.device.is_companion):
+                gpus.append(mate)
+        if self._book.kubelet.sourceless and not verdict.over_dra:
+            self._check_knowable(verdict, [mate for mate in gpus if mate not in wanted])
+        found = None if is_its_own else self._last_look.open_elsewhere(device, cards.snapshot, self._idle_counts)
         if found and cards.config.severity.of(found.reason, found.severity) is Severity.UNHEALTHY:
             raise NotReady(found)
-        return bool(mates)
+        return bool(gpus)
 
     def _check_knowable(self, verdict: Verdict, mates: Sequence[Verdict]) -> None:
         """With no source to go by, the kubelet vouches only for the name and ID that it asks for."""
         book, device = self._book, verdict.device
-        if verdict.over_dra or not book.kubelet.sourceless:
-            return
         doubts = [mate.device.id for mate in mates if book.is_unknowable(mate.listed_as)]
         if verdict.resource != device.default_name and not book.has_past:
             doubts.append(f"{device.id} under another name")

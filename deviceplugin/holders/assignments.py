@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from deviceplugin import files
 from deviceplugin.holders import checkpoint
 from deviceplugin.holders.checkpoint import Entry
@@ -47,7 +49,7 @@ class ClaimedDevice(NamedTuple):
     pod: Pod
 
 
-class Allocation(NamedTuple):
+class Allocation(Struct, frozen=True):
     """An Allocate that this process answered."""
 
     at: float
@@ -58,7 +60,7 @@ class Assignments:
     """`released` holds the keys of checkpoint entries known to be stale. The caller saves it."""
 
     def __init__(self, plugin_dir: Path, released: set[str], clock: Callable[[], float] = time.monotonic) -> None:
-        self._path = plugin_dir / checkpoint.FILE_NAME
+        self._plugin_dir, self._path = plugin_dir, str(plugin_dir / checkpoint.FILE_NAME)
         self._released = released
         self._clock = clock
         self._file: files.Stamp | None = None
@@ -126,19 +128,17 @@ class Assignments:
             self._current = None
         return changed
 
-    def allocated(self, names: Iterable[ListedAs]) -> None:
-        now = self._clock()
-        for name in names:
-            self.allocations.pop(name, None)
-            self.allocations[name] = Allocation(now)
-            self._shown_free.discard(name)
+    def allocated(self, name: ListedAs) -> None:
+        self.allocations.pop(name, None)
+        self.allocations[name] = Allocation(self._clock())
+        self._shown_free.discard(name)
         self._current = None
 
     def release(self, names: Iterable[ListedAs]) -> None:
         """These are free, so the containers that had them have ended and freed their other devices."""
         names = set(names)
-        ended = {(entry.pod_uid, entry.container) for name in names if (entry := self._live_entry(name))}
-        if ended:
+        if entries := list(filter(None, map(self._live_entry, self._by_name.keys() & names))):
+            ended = {(entry.pod_uid, entry.container) for entry in entries}
             stale = [entry for entry in self._entries if (entry.pod_uid, entry.container) in ended]
             self._released.update(entry.key for entry in stale)
             names.update((entry.resource, entry.device_id) for entry in stale)
@@ -189,7 +189,7 @@ class Assignments:
             return False
         self._file, earlier_problem = file, self.checkpoint_problem
         try:
-            entries = checkpoint.parse(checkpoint.read(self._path.parent))
+            entries = checkpoint.parse(checkpoint.read(self._plugin_dir))
         except FileNotFoundError:
             entries = []
         except (OSError, checkpoint.CheckpointError) as error:

@@ -63,7 +63,17 @@ class HolderBook:
         return changed
 
     def of(self, device_ids: Iterable[str]) -> dict[str, Holder]:
-        return {key: holder for key in device_ids if (holder := self._holder(key))}
+        return {key: holder for key in device_ids if (holder := self.holder_of(key))}
+
+    def holder_of(self, device_id: str) -> Holder | None:
+        holder, function = self._claimed.get(device_id), self._snapshot.functions.get(device_id)
+        if holder is None and device_id in self._names and (found := self.assignments_of(device_id)):
+            holder = _as_holder(found[0])
+        if holder is None or (function and not _is_attached(function)):
+            return holder
+        if function is None or holder.listed_as is None or is_group_number(holder.listed_as[1]):
+            return replace(holder, keeps="all")
+        return holder if function.pci_class in COMPANION_CLASSES else replace(holder, keeps="gpus")
 
     def is_unknowable(self, name: ListedAs) -> bool:
         return self.kubelet.unknowable(name)
@@ -73,8 +83,9 @@ class HolderBook:
 
     def gave(self, names: Mapping[str, ListedAs]) -> None:
         """Through the device plugin. `names` are by device."""
-        self.kubelet.allocated(names.values())
-        self._names |= {key: [name] for key, name in names.items()}
+        for key, name in names.items():
+            self.kubelet.allocated(name)
+            self._names[key] = [name]
 
     def took_back(self, names: Mapping[ListedAs, str]) -> None:
         """The kubelet or the operator says that these are free. `names` have their devices."""
@@ -108,16 +119,6 @@ class HolderBook:
             for address in (mates - functions.keys()) & {other.device_id, *(given_to_vm(other) or ())}:
                 self._names.setdefault(address, []).append(other[:2])
         return others
-
-    def _holder(self, device_id: str) -> Holder | None:
-        holder, function = self._claimed.get(device_id), self._snapshot.functions.get(device_id)
-        if holder is None and (found := next(iter(self.assignments_of(device_id)), None)):
-            holder = _as_holder(found)
-        if holder is None or (function and not _is_attached(function)):
-            return holder
-        if function is None or holder.listed_as is None or is_group_number(holder.listed_as[1]):
-            return replace(holder, keeps="all")
-        return holder if function.pci_class in COMPANION_CLASSES else replace(holder, keeps="gpus")
 
     def _of_containers(self, others: Iterable[Assignment]) -> Iterator[tuple[str, Holder]]:
         for other in others:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 
 from deviceplugin.api.status import Kind
 from deviceplugin.cards.card import Card, Cards, Verdict
@@ -16,6 +17,7 @@ from deviceplugin.holders.holder import Holder
 from deviceplugin.plugin import placement
 
 Resources = Mapping[str, Mapping[str, Verdict]]  # by name, then by listed ID
+_DEVICE_ID = attrgetter("device.id")
 
 
 class UnknownDevice(Refused):
@@ -27,23 +29,26 @@ class Container:
 
     names = ()
 
-    def __init__(self, resources: Resources, resource: str, listed_ids: Sequence[str]) -> None:
-        self._resources, self._resource, self._listed_ids = resources, resource, dict.fromkeys(listed_ids)
-        self._verdicts = self._look_up()
-        self.variables: dict[str, str] = {}
+    def __init__(self, resources: Resources, resource: str, listed_ids: Sequence[str], cards: Cards) -> None:
+        self._resources, self._resource, self._listed_ids = resources, resource, listed_ids
+        self._look_up(cards)
+        self.variable = self.value = ""
         self.device_nodes: Iterable[str] = ()
 
-    def _look_up(self) -> list[Verdict]:
-        listed = self._resources.get(self._resource, {})
-        if unknown := [key for key in self._listed_ids if key not in listed]:
-            raise UnknownDevice(f"{self._resource} has no device {unknown[0][:80]!r} on this node")
+    def _look_up(self, cards: Cards) -> None:
+        listed, self._cards = self._resources.get(self._resource, {}), cards
         if not self._listed_ids:
             raise Refused("a container asked for no device")
-        # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.
-        return sorted((listed[key] for key in self._listed_ids), key=lambda verdict: verdict.device.id)
+        try:
+            # The kubelet's order is arbitrary, and KubeVirt attaches devices in ours.
+            self._verdicts = sorted(map(listed.__getitem__, dict.fromkeys(self._listed_ids)), key=_DEVICE_ID)
+        except KeyError as unknown:
+            raise UnknownDevice(f"{self._resource} has no device {unknown.args[0][:80]!r} on this node") from None
+        self._names = {verdict.device.id: (self._resource, verdict.listed_id) for verdict in self._verdicts}
 
     def wants(self, cards: Cards) -> Sequence[Verdict]:
-        self._verdicts = self._look_up()
+        if cards is not self._cards:
+            self._look_up(cards)
         return self._verdicts
 
     def has(self, holder: Holder) -> bool:
@@ -53,12 +58,12 @@ class Container:
         return True
 
     def take(self, book: HolderBook, nodes: Mapping[str, Sequence[str]]) -> None:
-        book.gave({verdict.device.id: verdict.listed_as for verdict in self._verdicts})
-        name = variable(self._resource, mdev=self._verdicts[0].device.kind is Kind.MDEV)
-        self.variables, self.device_nodes = {name: ",".join(nodes)}, dict.fromkeys(chain(*nodes.values()))
+        book.gave(self._names)
+        self.variable = variable(self._resource, mdev=self._verdicts[0].device.kind is Kind.MDEV)
+        self.value, self.device_nodes = ",".join(nodes), dict.fromkeys(chain(*nodes.values()))
 
     def give_back(self, book: HolderBook) -> None:
-        book.took_back({verdict.listed_as: verdict.device.id for verdict in self._verdicts})
+        book.took_back(dict(zip(self._names.values(), self._names, strict=True)))
 
 
 class Allocator:
@@ -73,7 +78,8 @@ class Allocator:
         self._changed_lists_at = float("-inf")
 
     async def allocate(self, resource: str, requests: Sequence[Sequence[str]]) -> list[Container]:
-        containers, before = [Container(self.resources, resource, ids) for ids in requests], self._feedback.cards
+        before = self._feedback.cards
+        containers = [Container(self.resources, resource, ids, before) for ids in requests]
         self._handout.refresh_holders()
         try:
             for container in containers:
@@ -100,7 +106,7 @@ class Allocator:
             size,
             spread=cards.config.vgpu_placement == "spread",
             just_given=self._just_given(),
-            is_held=lambda verdict: self._book.of([verdict.device.id]),
+            is_held=lambda verdict: self._book.holder_of(verdict.device.id),
         )
 
     def _just_given(self) -> list[str]:

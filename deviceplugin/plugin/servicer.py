@@ -89,7 +89,8 @@ class Servicer(DevicePluginServicer):
         finally:
             self._telemetry.served("Allocate", time.perf_counter() - started)
         for grant in grants:
-            answer = response.container_responses.add(envs=grant.variables)
+            answer = response.container_responses.add()
+            answer.envs[grant.variable] = grant.value
             for node in grant.device_nodes:
                 answer.devices.add(container_path=node, host_path=node, permissions="mrw")
         # Not at once, or the log would compete with this answer, and with the pod's next call.
