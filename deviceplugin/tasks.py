@@ -111,3 +111,26 @@ class Prompt(asyncio.Event):
             if timer:
                 timer.cancel()
         self.clear()
+
+
+class Alarm:
+    """Calls back once, at the earliest of the times that it has been set for."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._set: tuple[asyncio.AbstractEventLoop, float, asyncio.Handle] | None = None
+
+    def ring_in(self, seconds: float) -> None:
+        loop, due = asyncio.get_running_loop(), time.monotonic() + seconds
+        if not (self._set and self._set[0] is loop and self._set[1] <= due):
+            self.cancel()
+            self._set = loop, due, loop.call_later(seconds, self._ring) if seconds else loop.call_soon(self._ring)
+
+    def cancel(self) -> None:
+        if self._set:
+            self._set[2].cancel()
+            self._set = None
+
+    def _ring(self) -> None:
+        self._set = None
+        self._callback()

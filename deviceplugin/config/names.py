@@ -1,7 +1,6 @@
 """Resource names and variables: NVIDIA's plugin's, except where the kubelet would refuse those."""
 
 import functools
-import hashlib
 import re
 from collections.abc import Iterable, Iterator
 
@@ -38,6 +37,8 @@ def variable(resource: str, mdev: bool) -> str:
 def _valid(name: str, domain: str = DOMAIN) -> str:
     valid = re.sub(r"[^-A-Za-z0-9_.]", "", name).strip("-_.")
     if not valid or len(valid) > _MAX_NAME:
+        import hashlib  # as in values.digest
+
         # The digest keeps two long names with one beginning apart.
         digest = hashlib.blake2s(name.encode(errors="replace")).hexdigest()[:8]
         valid = f"{valid[: _MAX_NAME - 9]}-{digest}".lstrip("-")

@@ -3,7 +3,6 @@
 `FORM` is a pattern, without regard to case, that all good values fit. It is for where the parser cannot run.
 """
 
-import hashlib
 import json
 import re
 from typing import Any, ClassVar, Self
@@ -204,6 +203,8 @@ def plain(value: object) -> str | float:
 
 def digest(value: object) -> str:
     """Equal for equal parts of a configuration, on every node."""
+    import hashlib  # it starts OpenSSL, which most nodes can do without
+
     return hashlib.blake2s(msgspec.json.encode(value, enc_hook=plain), digest_size=8).hexdigest()
 
 

@@ -20,7 +20,7 @@ RESPONSE_TIMEOUT = 30.0
 
 
 class AdminServer:
-    """Listens in the state directory, again whenever its socket has gone."""
+    """Listens in the state directory."""
 
     def __init__(self, state_dir: Path, handle: Callable[[Request], Awaitable[Reply]]) -> None:
         self._path = state_dir / SOCKET_NAME
@@ -30,9 +30,10 @@ class AdminServer:
         self._bound: files.Stamp | None = None
         self.source_state = SourceState("admin-socket", "idle")
 
-    async def maintain(self) -> None:
-        if self._bound and files.stamp(self._path) == self._bound:
-            return
+    def is_listening(self) -> bool:
+        return self._bound is not None and files.stamp(self._path) == self._bound
+
+    async def listen(self) -> None:
         self.close()
         listener = socket.socket(socket.AF_UNIX)
         try:
@@ -50,7 +51,7 @@ class AdminServer:
             self.source_state = SourceState("admin-socket", "working")
 
     def close(self) -> None:
-        if self._bound and files.stamp(self._path) == self._bound:
+        if self.is_listening():
             files.remove(self._path)
         if self._server:
             self._server.close()

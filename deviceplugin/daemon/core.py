@@ -210,12 +210,12 @@ class Daemon:
             self.state.last_good_config = self._config.good_text
         if self._cluster:
             self._cluster.configured(self._config.problem)
-        with contextlib.suppress(OSError):  # the store says why
-            if not self._settings.state_dir.is_dir():
-                make_directory(self._settings.state_dir, self._settings.plugin_dir)
         self._store.save_soon()
         self._endpoints.prompt()
-        await self._admin.maintain()
+        if not self._admin.is_listening():
+            with contextlib.suppress(OSError):  # the store says why
+                make_directory(self._settings.state_dir, self._settings.plugin_dir)
+            await self._admin.listen()
         await self._endpoints.retire_empty()
         self._source_log.log_changes(self.sources())
 

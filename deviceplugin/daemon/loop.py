@@ -14,7 +14,7 @@ from deviceplugin.config.pools import Pools
 from deviceplugin.daemon.watch_service import WatchService
 from deviceplugin.holders.pod_resources import PodResources
 from deviceplugin.state.store import Store
-from deviceplugin.tasks import Prompt, within
+from deviceplugin.tasks import Alarm, Prompt, within
 
 _LOOK_AGAIN = 0.21  # while something is settling
 _SAVE_TAKES = 10.0
@@ -37,7 +37,7 @@ class Loop:
         self._pods = pods
         self._news = news
         self._observed: list[Observation] = []
-        self._timer: asyncio.TimerHandle | None = None
+        self._alarm = Alarm(self._look_now)
 
     def tell(self, *observations: Observation) -> None:
         self._observed += observations
@@ -64,14 +64,9 @@ class Loop:
         return cards
 
     def look_again_in(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
-        if not (self._timer and self._timer.when() <= loop.time() + seconds):
-            if self._timer:
-                self._timer.cancel()
-            self._timer = loop.call_later(seconds, self._look_now)
+        self._alarm.ring_in(seconds)
 
     def _look_now(self) -> None:
-        self._timer = None
         for name in (doubtful := self._tracker.to_read_again):
             self.reread(name)
         if doubtful:

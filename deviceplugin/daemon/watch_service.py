@@ -75,7 +75,6 @@ class Wakeup:
 _log = logging.getLogger(__name__)
 
 _COMPLAIN_EVERY = 1.0
-_SLOW_ROUND = 5.0  # a card that takes longer reports by itself
 _MIN_REST = 0.005  # between rounds, so that an event storm leaves room for RPCs
 
 
@@ -101,7 +100,6 @@ class WatchService:
         self._file_events: FileEvents | None = None
         self._scanner = Scanner(settings.paths, on_news=on_news)
         self._uevents = Uevents(self._on_uevent)
-        self._rounds: set[asyncio.Task[None]] = set()
         self.last_round: float | None = None  # when the last whole periodic one began; None until the first has ended
         self._complained_at = float("-inf")
 
@@ -160,15 +158,19 @@ class WatchService:
         elif due.full and started - self._complained_at >= _COMPLAIN_EVERY:
             self._complained_at = started
             _log.error("a check failed; the last list stands", extra=fields(detail=self._scanner.problem))
-        self._rounds.add(ending := asyncio.create_task(self._end_round(reads, due.full, started)))
-        ending.add_done_callback(self._rounds.discard)
+        left = len(reads)
 
-    async def _end_round(self, reads: Set[asyncio.Future[Any]], full: bool, started: float) -> None:
-        if reads:
-            await asyncio.wait(reads, timeout=_SLOW_ROUND)
-        self._telemetry.scanned(full, time.monotonic() - started)
-        if full or not reads:
-            self._on_news()
+        def end_of_read(_: object) -> None:
+            nonlocal left
+            if (left := left - 1) <= 0:
+                self._telemetry.scanned(due.full, time.monotonic() - started)
+                if due.full or not reads:
+                    self._on_news()
+
+        for read in reads:
+            read.add_done_callback(end_of_read)
+        if not reads:
+            end_of_read(None)
 
     def _on_entries(self, names: Set[str] | None) -> None:
         for name in names or [None]:

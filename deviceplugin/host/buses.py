@@ -33,10 +33,18 @@ class Buses:
         self._handed_out: dict[str, Members] = {}  # copies, which the scan threads read
         self._nodes_stamp: tuple[files.Stamp | None, float] = None, 0.0  # and when it was first seen
         self._nodes_listed_at = float("-inf")
-        self.nodes: dict[str, int] = {}  # in /dev/vfio
+        self._nodes: dict[str, int] = {}
+        self._node_names: frozenset[str] | None = None
         self.card_of: dict[str, str] = {}
         self.changed: set[str] = set()  # the entries that came, went or were replaced; for the caller to empty
         self.changed_cards: set[str] = set()
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        """In /dev/vfio. The same object until one comes or goes."""
+        if self._node_names is None:
+            self._node_names = frozenset(self._nodes)
+        return self._node_names
 
     def members(self, card: str) -> Members:
         """The same object until one comes or goes."""
@@ -48,11 +56,11 @@ class Buses:
         """Raises OSError, as does `look_up`. What was learned by then stands."""
         began = time.monotonic()
         for directory, known in self._tables():
-            if known is self.nodes and self._nodes_are_unchanged():
+            if known is self._nodes and self._nodes_are_unchanged():
                 continue
             found = sysfs.inodes(directory)
             if found != known:
-                for name in {name for name, _ in found.items() ^ known.items()}:
+                for name in {name for name, _ in found.items() ^ known.items() if name.isascii()}:
                     self._update(known, name, found.get(name))
         self._nodes_listed_at = began
 
@@ -80,13 +88,14 @@ class Buses:
         return sysfs.group_members(self._groups, name) if name.isdecimal() else []
 
     def _tables(self) -> list[tuple[str, dict[str, int]]]:
-        return [(self._pci, self._functions), (self._mdev, self._mdevs), (self._vfio, self.nodes)]
+        return [(self._pci, self._functions), (self._mdev, self._mdevs), (self._vfio, self._nodes)]
 
     def _update(self, table: dict[str, int], name: str, inode: int | None) -> None:
-        card = None if inode is None or table is self.nodes else self._find_card(name, table is self._mdevs)
+        card = None if inode is None or table is self._nodes else self._find_card(name, table is self._mdevs)
         if (inode, card) == (table.get(name), self.card_of.get(name)):
             return
         self.changed.add(name)
+        self._node_names = None if table is self._nodes else self._node_names
         if earlier := self.card_of.pop(name, None):
             self.changed_cards.add(earlier)
             self._handed_out.pop(earlier, None)

@@ -23,7 +23,7 @@ class Round(NamedTuple):
     """What the cards that are read for one reason have in common."""
 
     full: bool
-    nodes: Mapping[str, int]  # in /dev/vfio
+    nodes: frozenset[str]  # in /dev/vfio
     pci_bound: sysfs.BoundDevices
     mdev_bound: sysfs.BoundDevices
 
@@ -37,7 +37,7 @@ class CardScanner:
         self._clock = clock
         self._parts: tuple[PciScanner, MdevScanner, MdevTypes] | None = None
         self._last = _NOTHING
-        self._node_names = {"vfio"}  # that its devices would have in /dev/vfio
+        self._all_nodes: Set[str] | None = None  # those from which the last snapshot's were picked
 
     def read(self, members: Members, named: Set[str], this: Round) -> Snapshot:
         """Runs under the card's guard. `named` are the devices and groups that events have named."""
@@ -55,24 +55,21 @@ class CardScanner:
         mdev.scan(this.full, named, members.mdevs, this.mdev_bound)
         uses, troubled = self._read_uses(pci.functions)
         functions, mdevs = pci.functions | troubled, last.mdevs if mdev.mdevs == last.mdevs else dict(mdev.mdevs)
-        types, names = mdev_types.read(functions.values()), self._node_names
-        if functions != last.functions or mdevs is not last.mdevs:
-            names = {"vfio", *(one.group for records in (functions, mdevs) for one in records.values() if one.group)}
-        nodes = this.nodes.keys() & names
-        if len(nodes) < len(names):
-            nodes |= this.nodes.keys() & {f"noiommu-{group}" for group in names - nodes}
+        nodes = last.vfio_nodes
+        if this.nodes is not self._all_nodes or mdevs is not last.mdevs or functions != last.functions:
+            groups = {one.group for records in (functions, mdevs) for one in records.values() if one.group}
+            nodes = this.nodes & {"vfio", *groups, *(f"noiommu-{group}" for group in groups - this.nodes)}
         snapshot = Snapshot(
             functions=functions,
             mdevs=mdevs,
             foreign=frozenset((*pci.foreign, *mdev.foreign)),
             unidentified=dict(pci.unidentified),
-            vfio_nodes=frozenset(nodes),
+            vfio_nodes=nodes,
             creatable_types=pci.creatable_types,
             uses=uses,
-            mdev_types=types,
+            mdev_types=mdev_types.read(functions.values()),
         )
-        if snapshot != last:
-            self._last, self._node_names = snapshot, names
+        self._last, self._all_nodes = last if snapshot == last else snapshot, this.nodes
         return self._last
 
     def _is_foreign(self, members: Members) -> bool:

@@ -1,5 +1,7 @@
 """Reads mdevs, re-reading only what can have changed."""
 
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Set
 
@@ -38,9 +40,9 @@ class MdevScanner:
             for uuid in [uuid for uuid, known in mdevs.items() if listing.get(uuid) != known.inode]:
                 self._forget(uuid)
             self._listing = listing
-        unchanged: set[str] = set().union(
-            *(own & bound(driver) if full else own for driver, own in self._plain.items())
-        )
+        unchanged: set[str] = set()
+        for driver, own in self._plain.items():
+            unchanged |= own if not full or own <= bound[driver] else own & bound[driver]
         if named:
             unchanged = {uuid for uuid in unchanged - named if mdevs[uuid].group not in named}
         # MIG needs an SR-IOV card, so on any other an instance is looked for only now and then.
@@ -61,10 +63,12 @@ class MdevScanner:
             by_parent[self.mdevs[uuid].parent].append(uuid)
         for parent, own in by_parent.items():
             try:
-                with sysfs.opened(f"{self._parents}/{parent}") as directory:
-                    found.update(uuid for uuid in own if has_instance(uuid, directory))
+                directory = sysfs.open_directory(f"{self._parents}/{parent}")
             except OSError:
                 found.update(own)
+            else:
+                found.update([uuid for uuid in own if has_instance(uuid, directory)])
+                os.close(directory)
         return found
 
     def _forget(self, uuid: str) -> None:
@@ -80,9 +84,9 @@ class MdevScanner:
             if parent in self._pci.foreign:
                 self.foreign.add(uuid)
             return
-        type_id = None
+        parent, type_id = function.address, None
         try:
-            type_id = sysfs.link_name(f"{directory}/mdev_type")
+            type_id = _shared(sysfs.link_name(f"{directory}/mdev_type"))
             type_dir = f"{self._parents}/{parent}/mdev_supported_types/{type_id}"
             if type_dir not in type_names:
                 type_names[type_dir] = Attributes(self._guard, type_dir, function.physfn or parent).text("name")
@@ -97,7 +101,7 @@ class MdevScanner:
         files, mdev = Attributes(self._guard, directory, (parent and parent.physfn) or known.parent), known
         try:
             driver, group = sysfs.link_name(f"{directory}/driver"), sysfs.link_name(f"{directory}/iommu_group")
-            mdev = replace(mdev, driver=driver, group=group)
+            mdev = replace(mdev, driver=_shared(driver), group=group)
             instance = files.number_if_present("nvidia/gpu_instance_id")
             mdev = replace(mdev, mig_instance=instance, trouble=None)
         except OSError as error:
@@ -106,3 +110,8 @@ class MdevScanner:
         self.mdevs[known.uuid] = known if mdev == known else mdev
         if mdev.driver and mdev.group and mdev.mig_instance is None and not mdev.trouble:
             self._plain[mdev.driver].add(known.uuid)
+
+
+def _shared(name: str | None) -> str | None:
+    """Thousands of mdevs have the same few."""
+    return name and sys.intern(name)

@@ -120,7 +120,7 @@ class NodeFactsReader:
                 problems.append(trouble_from(error, None, 0).message)
                 return otherwise
 
-        openers = either(lambda: use.still_open(self._paths, last.openers), last.openers)
+        openers = last.openers and either(lambda: use.still_open(self._paths, last.openers), last.openers)
         whole = sweep or after_event or last.problem is not None
         platform = either(lambda: self._platform.read(last.platform), last.platform) if whole else last.platform
         no_manager = last.platform.no_vgpu_manager

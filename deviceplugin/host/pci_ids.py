@@ -1,5 +1,6 @@
 """NVIDIA's device names from a pci.ids file."""
 
+import codecs
 import gzip
 import io
 import re
@@ -18,8 +19,8 @@ USUAL_PLACES = (
     "pci.ids",
 )
 _MAX_SIZE = 32 << 20
-_VENDOR = re.compile(r"\n10[dD][eE][ \t]")
-_NEXT_VENDOR = re.compile(r"\n[^\s#]")
+_VENDOR = rb"10[dD][eE][ \t]"
+_NEXT_VENDOR = re.compile(rb"\n[^\s#]")
 _DEVICE = re.compile(r"^\t([0-9a-fA-F]{4})[ \t]+(\S[^\n]*)", re.MULTILINE)
 
 
@@ -32,12 +33,12 @@ class _NoNames(PciIdsError):
 
 
 def parse(content: bytes) -> dict[str, str]:
-    text = "\n" + content.decode("utf-8-sig", errors="replace")
-    vendor = _VENDOR.search(text)
+    text = content.removeprefix(codecs.BOM_UTF8)
+    vendor = re.match(_VENDOR, text) or re.search(b"\n" + _VENDOR, text)  # a ^ would be tried at every byte
     if not vendor:
         return {}
     following = _NEXT_VENDOR.search(text, vendor.end())
-    section = text[vendor.end() : following.start() if following else None]
+    section = text[vendor.end() : following.start() if following else None].decode(errors="replace")
     return {pci_id.lower(): name.strip() for pci_id, name in _DEVICE.findall(section)}
 
 

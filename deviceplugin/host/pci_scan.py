@@ -52,7 +52,6 @@ class PciScanner:
         if listing != self._listing:
             self._take_listing(listing)
         self.details_were_due = numa_due = full and self._details_due
-        self._quick_check.begin(bound)
         for address, inode in self._listing.items():
             known = self.functions.get(address)
             if known is None or known.inode != inode or not known.pci_id or self._became_a_vf(known):
@@ -63,7 +62,7 @@ class PciScanner:
                 or known.trouble
                 or known.group is None
                 or not named.isdisjoint((address, known.group))
-                or (full and not self._quick_check.is_unchanged(known, numa_due))
+                or (full and not self._quick_check.is_unchanged(known, numa_due, bound))
             ):
                 self.functions[address] = self._refresh(known, full, numa_due, named=address in named)
         self._learn_types(due=full and self._full_scans % _TYPE_LISTS_EVERY == 0)

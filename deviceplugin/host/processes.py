@@ -15,7 +15,7 @@ _EXEC_TAKES = 5.0  # a younger process may still have its parent's name
 
 def pids(proc: Path) -> dict[str, int]:
     """Each with its inode, which differs when a PID is reused. Raises OSError if they cannot be listed."""
-    return {name: inode for name, inode in sorted(sysfs.inodes(proc).items()) if name.isdigit()}
+    return {name: inode for name, inode in sorted(sysfs.inodes(proc).items()) if name.isascii() and name.isdigit()}
 
 
 def command_of(proc: Path, pid: str) -> str | None:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from deviceplugin.tasks import Alarm
+
 _T = TypeVar("_T")
 
 _SLOW_AFTER = 0.02
@@ -39,23 +41,20 @@ class ReadPool:
         self._waiting: deque[_Job] = deque()
         self._running: dict[_Job, float] = {}
         self._finished: list[tuple[_Job, Any, Exception | None]] = []
-        self._asleep: list[threading.Event] = []
+        self._asleep: list[threading.Lock] = []
         self._awake = 0
-        self._timer: tuple[asyncio.AbstractEventLoop, asyncio.TimerHandle] | None = None
+        self._alarm = Alarm(self._watch)
         self.short_of_threads = False
 
     def submit(self, work: Callable[[], _T], abandon_if_hung: Callable[[], bool], urgent: bool) -> asyncio.Future[_T]:
         """If `abandon_if_hung` says so, `work` starts again on another thread, and its first raises Abandoned."""
-        loop = asyncio.get_running_loop()
-        job = _Job(work, abandon_if_hung, urgent, loop.create_future())
+        job = _Job(work, abandon_if_hung, urgent, asyncio.get_running_loop().create_future())
         with self._lock:
             (self._waiting.appendleft if urgent else self._waiting.append)(job)
             if urgent:
                 self._staff()
         # Routine jobs come in a batch, which is cheaper to begin once it is whole.
-        wait = _SLOW_AFTER if urgent else 0
-        if not (self._timer and self._timer[0] is loop and self._timer[1].when() <= loop.time() + wait):
-            self._watch_in(wait)
+        self._alarm.ring_in(_SLOW_AFTER if urgent else 0)
         return job.outcome
 
     def _staff(self) -> None:
@@ -65,52 +64,51 @@ class ReadPool:
             return
         try:
             if self._asleep:
-                self._asleep.pop().set()
+                self._asleep.pop().release()
             else:
                 threading.Thread(target=self._work, name="scan", daemon=True).start()
             self._awake, self.short_of_threads = self._awake + 1, False
         except RuntimeError:
-            self.short_of_threads = True  # the timer tries again
-
-    def _watch_in(self, seconds: float) -> None:
-        if self._timer:
-            self._timer[1].cancel()
-        loop = asyncio.get_running_loop()
-        self._timer = loop, loop.call_later(seconds, self._watch)
+            self.short_of_threads = True  # the alarm tries again
 
     def _watch(self) -> None:
-        self._timer = None
+        self._deliver()
         with self._lock:
             for job in [job for job in self._running if job.abandon_if_hung()]:
                 del self._running[job]
                 self._awake -= 1
                 self._waiting.appendleft(job)
-            self._staff()
             if self._waiting or self._running:
-                self._watch_in(_SLOW_AFTER if self._waiting else _LOOK_FOR_HANGS)
-        self._deliver()
+                self._alarm.ring_in(_SLOW_AFTER if self._waiting else _LOOK_FOR_HANGS)
+            self._staff()
 
     def _deliver(self) -> None:
         with self._lock:
             finished, self._finished = self._finished, []
-            if self._timer and not (self._waiting or self._running):
-                self._timer[1].cancel()
-                self._timer = None
+            if not (self._waiting or self._running):
+                self._alarm.cancel()
             self.short_of_threads &= bool(self._waiting)
         for job, result, error in finished:
             if not job.outcome.cancelled():
                 job.outcome.set_exception(error) if error else job.outcome.set_result(result)
 
     def _work(self) -> None:
-        alarm = threading.Event()
+        called = threading.Lock()  # as an Event, but quick enough that the two threads do not meet at the GIL
+        called.acquire()
         with contextlib.suppress(Abandoned):
-            while job := self._next(alarm):
-                try:
-                    self._finish(job, job.work(), None)
-                except Exception as error:
-                    self._finish(job, None, error)
+            while self._do(self._next(called)):
+                pass
 
-    def _next(self, alarm: threading.Event) -> _Job | None:
+    def _do(self, job: _Job | None) -> bool:
+        """Apart from the loop above, so that a sleeping thread keeps nothing of its last job."""
+        if job:
+            try:
+                self._finish(job, job.work(), None)
+            except Exception as error:
+                self._finish(job, None, error)
+        return job is not None
+
+    def _next(self, called: "threading.Lock") -> _Job | None:
         while True:
             with self._lock:
                 if self._waiting:
@@ -122,9 +120,8 @@ class ReadPool:
                 self._awake -= 1
                 if len(self._asleep) >= _KEPT_THREADS:
                     return None
-                alarm.clear()
-                self._asleep.append(alarm)
-            alarm.wait()
+                self._asleep.append(called)
+            called.acquire()
 
     def _finish(self, job: _Job, result: object, error: Exception | None) -> None:
         with self._lock:

@@ -123,7 +123,7 @@ class Scanner:
         own: dict[str | None, set[str]] = {card: set() for card in moved}
         for name in names:
             own.setdefault(buses.card_of.get(name), set()).add(name)
-        bound = map(sysfs.bound_devices, map(str, (self._paths.pci_drivers, self._paths.mdev_drivers)))
+        bound = sysfs.BoundDevices(self._paths.pci_drivers), sysfs.BoundDevices(self._paths.mdev_drivers)
         this, reads = Round(full, buses.nodes, *bound), set()
         for card, reader in self._readers.items():
             if card in own or not reader.concerns.isdisjoint(names) or reader.in_doubt or (everywhere and not full):
@@ -151,7 +151,7 @@ class Scanner:
             earlier, reader.busy, reader.read_at = reader.seen, False, asked
             self._take(card, reader, self._outcome(card, reader, members, read))
             if reader.named is not None and card in self._readers:  # an event came meanwhile
-                self._read_card(card, reader, this._replace(full=False))
+                self._read_card(card, reader, this._replace(full=False, nodes=self._buses.nodes))
             if reader.seen is not earlier or named is not None:
                 self._on_news()
 
@@ -223,7 +223,7 @@ class Scanner:
 
 
 def _of_node(
-    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: Iterable[str], around: NodeFacts
+    cards: Mapping[str, Snapshot], foreign: Iterable[Set[str]], nodes: frozenset[str], around: NodeFacts
 ) -> Snapshot:
     def joined(field: str) -> dict[str, Any]:
         whole: dict[str, Any] = {}
@@ -236,7 +236,7 @@ def _of_node(
         mdevs=joined("mdevs"),
         foreign=frozenset().union(*foreign, *(card.foreign for card in cards.values())),
         unidentified=joined("unidentified"),
-        vfio_nodes=frozenset(nodes),
+        vfio_nodes=nodes,
         has_mdev_bus=around.has_mdev_bus,
         egm=around.egm,
         creatable_types=joined("creatable_types"),

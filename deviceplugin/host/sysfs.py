@@ -3,11 +3,10 @@
 None or empty means that the thing is not there. Any other error is raised, and is never taken for that.
 """
 
-import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from deviceplugin.files import exists, is_absence, unless_absent
@@ -47,13 +46,8 @@ def names(directory: str | os.PathLike[str]) -> list[str]:
     return sorted(name_set(directory))
 
 
-@contextlib.contextmanager
-def opened(directory: str | os.PathLike[str]) -> Iterator[int]:
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def open_directory(directory: str | os.PathLike[str]) -> int:
+    return os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
 
 
 def walk(directory: Path) -> Iterator[tuple[str, list[str], list[str]]]:
@@ -73,21 +67,27 @@ def vf_links(gpu: Path) -> list[Path]:
 
 def inodes(directory: str | os.PathLike[str]) -> dict[str, int]:
     """sysfs gives a device that left and returned a new inode number, however quick it was."""
-    with unless_absent(), opened(directory) as descriptor, os.scandir(descriptor) as entries:  # so no path is made
-        found = {entry.name: entry.inode() for entry in entries}
-        return found if "".join(found).isascii() else {name: found[name] for name in filter(str.isascii, found)}
+    with unless_absent():
+        descriptor = open_directory(directory)  # so that no path is made for each entry
+        try:
+            with os.scandir(descriptor) as entries:
+                return {entry.name: entry.inode() for entry in entries}
+        finally:
+            os.close(descriptor)
     return {}
 
 
-BoundDevices = Callable[[str], set[str]]
-
-
-def bound_devices(drivers_dir: str) -> BoundDevices:
-    """A driver's devices, listed once when first asked for. For one scan.
+class BoundDevices(dict[str, set[str]]):
+    """Each driver's devices, listed once when first asked for. For one scan.
 
     An unbind that a VM blocks shows only in the driver links. One listing spares a look at each.
     """
-    return functools.cache(lambda driver: name_set(f"{drivers_dir}/{driver}"))
+
+    def __init__(self, drivers_dir: Path) -> None:
+        self._drivers_dir = drivers_dir
+
+    def __missing__(self, driver: str) -> set[str]:
+        return self.setdefault(driver, name_set(f"{self._drivers_dir}/{driver}"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -19,16 +19,10 @@ class VfQuickCheck:
 
     def __init__(self, paths: HostPaths, guard: Guard) -> None:
         self._devices = str(paths.pci_devices)
-        self._drivers = str(paths.pci_drivers)
         self._guard = guard
-        self._bound = sysfs.bound_devices(self._drivers)
         self.alone: set[str] = set()  # in its IOMMU group, so that no other device's driver can block it
 
-    def begin(self, bound: sysfs.BoundDevices) -> None:
-        """For each scan. Several cards can share the drivers' listings."""
-        self._bound = bound
-
-    def is_unchanged(self, vf: Function, numa_due: bool) -> bool:
+    def is_unchanged(self, vf: Function, numa_due: bool, bound: sysfs.BoundDevices) -> bool:
         """False when in doubt."""
         if vf.trouble or vf.blockers or vf.mig_instance is not None:
             return False
@@ -36,7 +30,7 @@ class VfQuickCheck:
             return False
         directory, gpu = f"{self._devices}/{vf.address}", vf.physfn or ""
         try:
-            if vf.address not in self._bound(vf.driver or "") or (vf.vgpu_type and has_instance(directory)):
+            if vf.address not in bound[vf.driver or ""] or (vf.vgpu_type and has_instance(directory)):
                 return False
             if numa_due and Attributes(self._guard, directory, gpu).optional_number("numa_node", vf.numa) != vf.numa:
                 return False

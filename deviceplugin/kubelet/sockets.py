@@ -1,9 +1,9 @@
 """Socket names in the plugin directory: ours, and those of the plugins that we replace."""
 
 import contextlib
-import hashlib
 import os
 import re
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -18,7 +18,7 @@ _OURS = re.compile(r"gpudp-[0-9a-f]{8}-[0-9a-f]{8}\.sock")
 
 def fresh_name(resource: str) -> str:
     """Never reused: a kubelet that still tracks a path may accept it without dialling."""
-    return f"gpudp-{hashlib.blake2s(resource.encode()).hexdigest()[:8]}-{os.urandom(4).hex()}.sock"
+    return f"gpudp-{zlib.crc32(resource.encode()):08x}-{os.urandom(4).hex()}.sock"
 
 
 def is_ours(name: str) -> bool:

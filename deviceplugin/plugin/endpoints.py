@@ -10,6 +10,7 @@ import grpc
 from deviceplugin.cards.card import Cards, Verdict
 from deviceplugin.plugin.allocator import Allocator
 from deviceplugin.plugin.endpoint import Endpoint
+from deviceplugin.plugin.feed import state_of
 from deviceplugin.tasks import Supervisor
 from deviceplugin.telemetry import Telemetry
 
@@ -48,7 +49,7 @@ class Endpoints:
                 del resources[resource]
 
     def _publish(self, resource: str, listed: Mapping[str, Verdict]) -> None:
-        listing = {key: (verdict.healthy, verdict.device.numa) for key, verdict in listed.items()}
+        listing = {key: state_of(verdict.healthy, verdict.device.numa) for key, verdict in listed.items()}
         if resource not in self._endpoints:
             shared = self._plugin_dir, self._allocator, self._telemetry, self._supervisor
             self._endpoints[resource] = Endpoint(resource, listing, *shared)

@@ -73,6 +73,12 @@ class Feed:
 
 
 @functools.cache
+def state_of(healthy: bool, numa: int | None) -> tuple[bool, int | None]:
+    """One object for the thousands of devices that are alike, which also compares at once."""
+    return healthy, numa
+
+
+@functools.cache
 def _encoded_state(healthy: bool, numa: int | None) -> bytes:
     topology = None if numa is None else api.TopologyInfo(nodes=[api.NUMANode(ID=numa)])
     return api.Device(health="Healthy" if healthy else "Unhealthy", topology=topology).SerializeToString()
