@@ -6,8 +6,11 @@ import gc
 import logging
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import uvloop
 
 from deviceplugin import __version__
 from deviceplugin.config.schema import ConfigError
@@ -30,6 +33,14 @@ _LISTENING_TAKES = 0.5
 _START_TAKES = 1.0
 
 
+class _EventLoop(uvloop.Loop):
+    """A gRPC call takes ten turns of the loop, and uvloop's are cheaper than the standard library's."""
+
+    async def getaddrinfo(self, host: Any, port: Any, **options: Any) -> Any:
+        """libuv would start threads of its own for this, and abort the process if it could not."""
+        return await asyncio.to_thread(socket.getaddrinfo, host, port, **options)
+
+
 def run(settings: Settings) -> NoReturn:
     """Raises ConfigError or PciIdsError before it has touched anything."""
     try:
@@ -44,7 +55,7 @@ def run(settings: Settings) -> NoReturn:
     _log.info("starting", extra=fields(version=__version__, root=str(settings.paths.root), pci_ids=str(path or "")))
     if path is None:
         _log.warning("no pci.ids was found, so passthrough resources are named by hex ID; see --pci-ids")
-    status = asyncio.new_event_loop().run_until_complete(_serve(settings, config, products))
+    status = _EventLoop().run_until_complete(_serve(settings, config, products))
     logging.shutdown()
     os._exit(status)  # a thread that is stuck in sysfs or on the disk must not hold up the exit
 
