@@ -71,6 +71,15 @@ def read_regular(path: Path | str, limit: int) -> bytes:
         os.close(descriptor)
 
 
+def read_attribute(path: str) -> str:
+    """Of a file in /proc or /sys, which the kernel gives whole in one read."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.read(descriptor, 4096).decode(errors="replace").strip()
+    finally:
+        os.close(descriptor)
+
+
 def write_atomically(path: Path, content: bytes, mode: int | None = None) -> None:
     """After a crash or a power cut the file is the old one or the new one. With no `mode`, it is private."""
     draft = path.with_name(f".{path.name}.new")

@@ -3,7 +3,7 @@
 import errno
 import re
 
-from deviceplugin.files import unless_absent
+from deviceplugin.files import is_absence
 from deviceplugin.host.guard import Guard, Hung
 from deviceplugin.host.snapshot import Trouble
 from deviceplugin.text import cause
@@ -49,9 +49,12 @@ class Attributes:
         return content.decode(errors="replace")
 
     def text_if_present(self, name: str) -> str:
-        with unless_absent():
-            return self.raw(name).decode(errors="replace").strip()
-        return ""
+        try:
+            return self._guard.read(self.directory, name, self._gpu).decode(errors="replace").strip()
+        except OSError as error:
+            if is_absence(error):
+                return ""
+            raise
 
     def number_if_present(self, name: str) -> int | None:
         return _number(self.text_if_present(name))

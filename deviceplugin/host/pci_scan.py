@@ -176,7 +176,7 @@ class PciScanner:
             unseen = rebound and not is_absence(error) and not trouble.hangs
             at_once = trouble.vital and (unseen or (known.trouble is not None and known.trouble.lasting))
             function = replace(function, trouble=replace(trouble, lasting=trouble.lasting or at_once))
-        if function.is_card and self._identified.get(function.address) != function.inode:
+        if self._identified.get(function.address) != function.inode and function.is_card:
             function = self._with_identity(function)
         return known if function == known else function
 

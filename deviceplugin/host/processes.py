@@ -1,11 +1,10 @@
 """The node's processes. A pod sees them only if it has the node's PID namespace."""
 
-import contextlib
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from deviceplugin.files import read_regular, unless_absent
+from deviceplugin.files import is_absence, read_attribute
 from deviceplugin.host import sysfs
 
 # Names are as in /proc/PID/comm, which is cut at 15 characters.
@@ -20,9 +19,12 @@ def pids(proc: Path) -> dict[str, int]:
 
 def command_of(proc: Path, pid: str) -> str | None:
     """None if it has ended. Without privilege, another user's process may be as unseen as one in another namespace."""
-    with unless_absent(), contextlib.suppress(ProcessLookupError, PermissionError):
-        return read_regular(f"{proc}/{pid}/comm", 64).decode(errors="replace").strip()
-    return None
+    try:
+        return read_attribute(f"{proc}/{pid}/comm")
+    except OSError as error:
+        if is_absence(error) or isinstance(error, ProcessLookupError | PermissionError):
+            return None
+        raise
 
 
 def sees_the_node(proc: Path) -> bool:

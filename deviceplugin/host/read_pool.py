@@ -53,8 +53,8 @@ class ReadPool:
             (self._waiting.appendleft if urgent else self._waiting.append)(job)
             if urgent:
                 self._staff()
-        # Routine jobs come in a batch, which is cheaper to begin once it is whole.
-        self._alarm.ring_in(_SLOW_AFTER if urgent else 0)
+            if urgent or len(self._waiting) == 1:  # routine jobs come in a batch, which is cheaper to begin once whole
+                self._alarm.ring_in(_SLOW_AFTER if urgent else 0)
         return job.outcome
 
     def _staff(self) -> None:

@@ -6,7 +6,7 @@ None or empty means that the thing is not there. Any other error is raised, and 
 import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from deviceplugin.files import exists, is_absence, unless_absent
@@ -33,17 +33,21 @@ def parent_name(path: str) -> str:
     return ""
 
 
-def name_set(directory: str | os.PathLike[str]) -> set[str]:
+def _listed(directory: str | os.PathLike[str]) -> Iterable[str]:
     try:
-        return set(filter(str.isascii, os.listdir(directory)))
+        return filter(str.isascii, os.listdir(directory))
     except OSError as error:
         if is_absence(error):
-            return set()
+            return ()
         raise
 
 
+def name_set(directory: str | os.PathLike[str]) -> set[str]:
+    return set(_listed(directory))
+
+
 def names(directory: str | os.PathLike[str]) -> list[str]:
-    return sorted(name_set(directory))
+    return sorted(_listed(directory))
 
 
 def open_directory(directory: str | os.PathLike[str]) -> int:

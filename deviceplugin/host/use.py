@@ -4,21 +4,13 @@ import contextlib
 import os
 from collections.abc import Mapping
 
-from deviceplugin.files import unless_absent
+from deviceplugin.files import is_absence, read_attribute, unless_absent
 from deviceplugin.host import sysfs
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import Opener, Use
 
 _GROUP_NODE = "/dev/vfio/"
 _HYPERVISORS = ("qemu", "cloud-hyperviso")  # as in /proc/PID/comm, which is cut at 15 characters
-
-
-def _text(path: str) -> str:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        return os.read(descriptor, 4096).decode(errors="replace").strip()
-    finally:
-        os.close(descriptor)
 
 
 def read_use(paths: HostPaths, address: str, earlier: Use | None = None) -> Use | None:
@@ -28,15 +20,18 @@ def read_use(paths: HostPaths, address: str, earlier: Use | None = None) -> Use 
     """
     directory = f"{paths.pci_devices}/{address}"
     link = f"{directory}/driver"
-    with unless_absent():
+    try:
         binding = earlier.binding if earlier else os.lstat(link).st_ino
         if earlier or sysfs.is_vfio_driver(sysfs.link_name(link)):
-            count = _text(f"{directory}/enable")
+            count = read_attribute(f"{directory}/enable")
             if os.lstat(link).st_ino != binding:
                 return read_use(paths, address) if earlier else None
             if not count.isdecimal():
                 raise OSError(0, f"unexpected content {count[:32]!r}", f"{directory}/enable")
             return Use(binding, int(count), int(count) > 0 and _has_vfio_interrupt(paths, address))
+    except OSError as error:
+        if not is_absence(error):
+            raise
     return None
 
 
@@ -44,8 +39,8 @@ def _has_vfio_interrupt(paths: HostPaths, address: str) -> bool:
     """VFIO names its handlers like vfio-intx(ADDRESS) and vfio-msix[0](ADDRESS), and frees them on close."""
     directory = f"{paths.pci_devices}/{address}"
     with unless_absent():
-        number = next(iter(sysfs.names(f"{directory}/msi_irqs")), None) or _text(f"{directory}/irq")
-        handlers = _text(f"{paths.sys}/kernel/irq/{number}/actions").split(",")
+        number = next(iter(sysfs.names(f"{directory}/msi_irqs")), None) or read_attribute(f"{directory}/irq")
+        handlers = read_attribute(f"{paths.sys}/kernel/irq/{number}/actions").split(",")
         return any(name.startswith("vfio-") and name.endswith(f"({address})") for name in handlers)
     return False
 

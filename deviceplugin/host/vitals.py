@@ -2,6 +2,7 @@
 
 import re
 import struct
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ OFF_BUS_AFTER = 3.0
 ASLEEP_PROBE_EVERY = 60.0
 _HEADER = 16
 _BARS_END = 40
-_AER_TOTAL = re.compile(r"^TOTAL_ERR_\w+ ([0-9]{1,20})$", re.MULTILINE)
+_AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ ([0-9]{1,20})$", re.MULTILINE)
 _MAX_LANES = 32
 
 
@@ -71,7 +72,7 @@ _IS_IO, _IS_64_BIT, _TYPE_BITS = 0x1, 0x4, 0xF
 
 def read_bars(function: Attributes, registers: bytes) -> Bars:
     """`registers` are the 24 bytes of config space from 0x10."""
-    rows = [int(flags, 16) for flags in _ROW.findall(function.text_if_present("resource"))]
+    rows = [int(row[1], 16) for row in islice(_ROW.finditer(function.text_if_present("resource")), _COUNT)]
     if len(rows) < _COUNT or len(registers) != 4 * _COUNT:
         return Bars()
     words = [*struct.unpack(f"<{_COUNT}I", registers), 0]

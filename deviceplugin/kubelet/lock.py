@@ -17,8 +17,9 @@ class NodeLock:
     """Held for the life of the process."""
 
     def __init__(self, plugin_dir: Path) -> None:
-        self._plugin_dir = plugin_dir
-        self._descriptor: int | None = None
+        self._plugin_dir = str(plugin_dir)
+        self._opened: tuple[int, os.stat_result] | None = None
+        self._is_locked = False
         self.waiting_for: str | None = None
 
     async def acquire(self, head_start: float) -> None:
@@ -51,20 +52,22 @@ class NodeLock:
     def directory_is_deleted(self) -> bool:
         """True for a bind mount of a directory that has gone. Only a new container sees its successor."""
         try:
-            return self._plugin_dir.stat().st_nlink == 0
+            return os.stat(self._plugin_dir).st_nlink == 0
         except OSError:
             return False
 
     def _is_current(self) -> bool:
-        return self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self._plugin_dir.stat())
+        return self._opened is not None and os.path.samestat(self._opened[1], os.stat(self._plugin_dir))
 
     def _lock(self) -> None:
-        if self._descriptor is None or not self._is_current():
+        if self._opened is None or not self._is_current():
             fresh = os.open(self._plugin_dir, os.O_RDONLY | os.O_DIRECTORY)
-            if self._descriptor is not None:
-                os.close(self._descriptor)
-            self._descriptor = fresh
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._opened:
+                os.close(self._opened[0])
+            self._opened, self._is_locked = (fresh, os.fstat(fresh)), False
+        if not self._is_locked:
+            fcntl.flock(self._opened[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._is_locked = True
 
     def _wait_for(self, what: str) -> None:
         if what != self.waiting_for:
