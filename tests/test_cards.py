@@ -130,8 +130,10 @@ def entries(node):
 
 async def look(world, named=None):
     """A periodic check, or else the answer to events."""
-    if reads := world.scanner.start(named is None, named or set(), False):
-        await asyncio.wait(reads)
+    reads, ended = world.scanner.start(named is None, named or set(), False), asyncio.Event()
+    reads.on_end = ended.set
+    if reads.left:
+        await ended.wait()
     world.refresh(Scanned(world.scanner.snapshot, world.scanner.read_at))
 
 

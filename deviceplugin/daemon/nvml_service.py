@@ -75,6 +75,9 @@ class NvmlService:
         self._log_readable = log_readable
         gpus = () if self._why_off() else tuple(gpu for card in cards for gpu in card.found.for_nvml)
         self.quiet.see(node.snapshot)
+        if not (gpus or self._polling.use or self._listening.use):
+            self._why_wait = None
+            return
         self._why_wait = (self._kept_away or self.quiet.why_wait(timings.driver_quiet)) if gpus else None
         gpus = () if self._why_wait else gpus
         use = NvmlUse(gpus, settings.paths.root, settings.driver_root, timings.nvml_poll, timings.nvml_deadline)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Set
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from deviceplugin.api.status import SourceState
 from deviceplugin.cards.incident_queue import IncidentQueue
@@ -12,7 +12,7 @@ from deviceplugin.cards.observations import Reported, Scanned
 from deviceplugin.cards.tracker import Tracker
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.kmsg import KernelLog
-from deviceplugin.host.scanner import Scanner
+from deviceplugin.host.scanner import Reads, Scanner
 from deviceplugin.host.uevents import Uevent, Uevents
 from deviceplugin.logs import fields
 from deviceplugin.tasks import Prompt
@@ -148,7 +148,7 @@ class WatchService:
         named, started = due.named | self.incidents.take_subjects(), time.monotonic()
         if self.last_round is None:
             await self._scanner.scan(True, named)  # the first list must be whole
-            reads: Set[asyncio.Future[Any]] = set()
+            reads = Reads()
         elif due.scan or named:
             reads = self._scanner.start(due.full, named, anywhere=due.anywhere)
         else:
@@ -158,19 +158,16 @@ class WatchService:
         elif due.full and started - self._complained_at >= _COMPLAIN_EVERY:
             self._complained_at = started
             _log.error("a check failed; the last list stands", extra=fields(detail=self._scanner.problem))
-        left = len(reads)
+        is_news = due.full or not reads.left
 
-        def end_of_read(_: object) -> None:
-            nonlocal left
-            if (left := left - 1) <= 0:
-                self._telemetry.scanned(due.full, time.monotonic() - started)
-                if due.full or not reads:
-                    self._on_news()
+        def end() -> None:
+            self._telemetry.scanned(due.full, time.monotonic() - started)
+            if is_news:
+                self._on_news()
 
-        for read in reads:
-            read.add_done_callback(end_of_read)
-        if not reads:
-            end_of_read(None)
+        reads.on_end = end
+        if not reads.left:
+            end()
 
     def _on_entries(self, names: Set[str] | None) -> None:
         for name in names or [None]:

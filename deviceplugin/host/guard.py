@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from deviceplugin.host.read_pool import Abandoned, ReadPool
+from deviceplugin.host.read_pool import Abandoned, Done, ReadPool
 
 T = TypeVar("T")
 
@@ -86,11 +86,23 @@ class Guard:
             raise Hung(0, "the read hangs", stuck.path)
 
     async def run(self, scan: Callable[[], T]) -> T:
-        """`scan` may be cut short at any read and called again. One call at a time."""
-        return await self.start(scan)
+        """As `start`, urgently. If it is cancelled while it waits for a thread, `scan` is never called."""
+        outcome: asyncio.Future[T | Exception] = asyncio.get_running_loop().create_future()
 
-    def start(self, scan: Callable[[], T], urgent: bool = True) -> asyncio.Future[T]:
-        """As `run`. An urgent scan goes before the routine ones of other guards."""
+        def take(found: T | Exception) -> None:
+            if not outcome.cancelled():
+                outcome.set_result(found)
+
+        self.start(lambda: Exception() if outcome.cancelled() else scan(), True, take)
+        if isinstance(found := await outcome, Exception):
+            raise found
+        return found
+
+    def start(self, scan: Callable[[], T], urgent: bool, done: Done[T]) -> None:
+        """`scan` may be cut short at any read and called again. One call at a time.
+
+        An urgent scan goes before the routine ones of other guards.
+        """
 
         def attempt() -> T:
             used = list(self._late)
@@ -99,7 +111,7 @@ class Guard:
                 self._late.pop(read, None)
             return result
 
-        return self._pool.submit(attempt, self._abandon_overdue_read, urgent)
+        self._pool.submit(attempt, self._abandon_overdue_read, urgent, done)
 
     def _abandon_overdue_read(self) -> bool:
         with self._lock:

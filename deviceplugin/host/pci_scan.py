@@ -23,7 +23,7 @@ _BRIDGE_CLASSES = ("0600", "0604")
 # Link width, error counters and the NUMA node never withdraw a device, and they are most of its reads.
 _DETAILS_EVERY = 5
 _TYPE_LISTS_EVERY = 30
-_DIRECT_REGION = re.compile(r"^0x0*([0-9a-f]+) 0x0*([0-9a-f]+) direct$", re.MULTILINE)
+_DIRECT_REGION = re.compile(r"0x0*([0-9a-f]+) 0x0*([0-9a-f]+) direct")
 
 
 class PciScanner:
@@ -168,8 +168,8 @@ class PciScanner:
                 if due or function.vgpu_type != known.vgpu_type:
                     function = replace(function, direct_regions=self._read_direct_regions(function))
                 function = function if function.physfn else self._read_vitals(function, due, named)
-                numa = self._read_numa(function) if numa_due else function.numa
-                function = replace(function, numa=numa, trouble=None)
+                function = replace(function, numa=self._read_numa(function)) if numa_due else function
+                function = replace(function, trouble=None) if function.trouble else function
         except OSError as error:
             trouble = trouble_from(error, known.trouble, self._clock())
             # Under a new binding there is no earlier good read to go by, so there is no benefit of the doubt.
@@ -198,7 +198,8 @@ class PciScanner:
         if not (function.group and (function.vgpu_type or sysfs.is_vfio_driver(function.driver))):
             return ()
         regions = self._attributes(function.address, function.physfn).text_if_present("iommu_group/reserved_regions")
-        return tuple(f"0x{start}-0x{end}" for start, end in _DIRECT_REGION.findall(regions))
+        direct = (_DIRECT_REGION.fullmatch(line) for line in regions.split("\n") if line.endswith("direct"))
+        return tuple(f"0x{region[1]}-0x{region[2]}" for region in direct if region)
 
     def _read_vitals(self, function: Function, details: bool, named: bool) -> Function:
         answers = function.vitals.silent_since is None
@@ -220,7 +221,7 @@ class PciScanner:
         if link_due and found.silent_since is None and sysfs.is_vfio_driver(function.driver):
             port_files = Attributes(self._guard, f"{self._devices}/{function.port}") if function.port else None
             found = vitals.read_link(files, port_files, found)
-        return replace(function, vitals=found)
+        return function if found == function.vitals else replace(function, vitals=found)
 
     def _with_bars(self, found: Vitals, earlier: Function, awake: str, due: bool) -> Vitals:
         """Waking a device restores its BARs from the kernel's copy, once. If they are still clear, that is spent."""

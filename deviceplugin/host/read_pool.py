@@ -5,6 +5,7 @@ One thread usually does all the work, in turn. A job that overruns keeps its thr
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -15,7 +16,10 @@ from msgspec import Struct
 
 from deviceplugin.tasks import Alarm
 
+_log = logging.getLogger(__name__)
+
 _T = TypeVar("_T")
+Done = Callable[[_T | Exception], None]  # is called on the loop, with what a job returned or raised
 
 _SLOW_AFTER = 0.02
 _LOOK_FOR_HANGS = 0.125
@@ -30,7 +34,8 @@ class _Job(Struct, eq=False):
     work: Callable[[], Any]
     abandon_if_hung: Callable[[], bool]
     urgent: bool
-    outcome: asyncio.Future[Any]
+    done: Done[Any]
+    loop: asyncio.AbstractEventLoop
 
 
 class ReadPool:
@@ -40,22 +45,21 @@ class ReadPool:
         self._lock = threading.Lock()
         self._waiting: deque[_Job] = deque()
         self._running: dict[_Job, float] = {}
-        self._finished: list[tuple[_Job, Any, Exception | None]] = []
+        self._finished: list[tuple[_Job, object]] = []
         self._asleep: list[threading.Lock] = []
         self._awake = 0
         self._alarm = Alarm(self._watch)
         self.short_of_threads = False
 
-    def submit(self, work: Callable[[], _T], abandon_if_hung: Callable[[], bool], urgent: bool) -> asyncio.Future[_T]:
+    def submit(self, work: Callable[[], _T], abandon_if_hung: Callable[[], bool], urgent: bool, done: Done[_T]) -> None:
         """If `abandon_if_hung` says so, `work` starts again on another thread, and its first raises Abandoned."""
-        job = _Job(work, abandon_if_hung, urgent, asyncio.get_running_loop().create_future())
+        job = _Job(work, abandon_if_hung, urgent, done, asyncio.get_running_loop())
         with self._lock:
             (self._waiting.appendleft if urgent else self._waiting.append)(job)
             if urgent:
                 self._staff()
             if urgent or len(self._waiting) == 1:  # routine jobs come in a batch, which is cheaper to begin once whole
                 self._alarm.ring_in(_SLOW_AFTER if urgent else 0)
-        return job.outcome
 
     def _staff(self) -> None:
         slow_before = time.monotonic() - _SLOW_AFTER
@@ -88,9 +92,11 @@ class ReadPool:
             if not (self._waiting or self._running):
                 self._alarm.cancel()
             self.short_of_threads &= bool(self._waiting)
-        for job, result, error in finished:
-            if not job.outcome.cancelled():
-                job.outcome.set_exception(error) if error else job.outcome.set_result(result)
+        for job, outcome in finished:
+            try:
+                job.done(outcome)
+            except Exception:
+                _log.exception("could not take what was read")
 
     def _work(self) -> None:
         called = threading.Lock()  # as an Event, but quick enough that the two threads do not meet at the GIL
@@ -103,9 +109,9 @@ class ReadPool:
         """Apart from the loop above, so that a sleeping thread keeps nothing of its last job."""
         if job:
             try:
-                self._finish(job, job.work(), None)
+                self._finish(job, job.work())
             except Exception as error:
-                self._finish(job, None, error)
+                self._finish(job, error)
         return job is not None
 
     def _next(self, called: "threading.Lock") -> _Job | None:
@@ -113,8 +119,6 @@ class ReadPool:
             with self._lock:
                 if self._waiting:
                     job = self._waiting.popleft()
-                    if job.outcome.cancelled():
-                        continue
                     self._running[job] = time.monotonic()
                     return job
                 self._awake -= 1
@@ -123,11 +127,11 @@ class ReadPool:
                 self._asleep.append(called)
             called.acquire()
 
-    def _finish(self, job: _Job, result: object, error: Exception | None) -> None:
+    def _finish(self, job: _Job, outcome: object) -> None:
         with self._lock:
             del self._running[job]
-            self._finished.append((job, result, error))
+            self._finished.append((job, outcome))
             tell_now = job.urgent or not self._waiting  # routine results go in batches, to spare the loop
         if tell_now:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                job.outcome.get_loop().call_soon_threadsafe(self._deliver)
+                job.loop.call_soon_threadsafe(self._deliver)

@@ -20,6 +20,7 @@ from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.read_pool import ReadPool
 from deviceplugin.host.snapshot import Snapshot
 from deviceplugin.logs import fields
+from deviceplugin.tasks import Prompt
 from deviceplugin.text import cause
 
 _log = logging.getLogger(__name__)
@@ -38,6 +39,19 @@ class _CardReader:
         self.concerns: frozenset[str] = frozenset()  # the names of events that could change it
         self.in_doubt = self.busy = False
         self.named: set[str] | None = None  # None unless an event waits
+
+
+class Reads:
+    """Those that were begun for one reason. `on_end` is called when the last has ended."""
+
+    def __init__(self) -> None:
+        self.left = 0
+        self.on_end: Callable[[], object] = lambda: None
+
+    def end_one(self) -> None:
+        self.left -= 1
+        if not self.left:
+            self.on_end()
 
 
 class Scanner:
@@ -84,15 +98,16 @@ class Scanner:
         or VF only if it is `named` or its node under /dev/vfio changed. Raises OSError if a bus cannot be listed.
         """
         self._buses.list_all()
-        reads = self._dispatch(full, named, everywhere=True)
-        while reads:
-            done, reads = await asyncio.wait(reads, timeout=_FIRST_READ_TAKES)
-            if not done and not self._reading_node_facts and not self._pool.short_of_threads:
+        reads, ended = self._dispatch(full, named, everywhere=True), Prompt()
+        reads.on_end = ended.set
+        while left := reads.left:
+            await ended.sleep(_FIRST_READ_TAKES)
+            if reads.left == left and not self._reading_node_facts and not self._pool.short_of_threads:
                 self._give_up_waiting()
                 break
         return self.snapshot
 
-    def start(self, full: bool, named: Set[str], anywhere: bool = False) -> Set[asyncio.Future[Any]]:
+    def start(self, full: bool, named: Set[str], anywhere: bool = False) -> Reads:
         """As `scan`, but an event's reads only the cards that `named` concerns. Returns the reads that it began."""
         everywhere = full or anywhere or "vfio" in named
         try:
@@ -110,7 +125,7 @@ class Scanner:
                 self._snapshot = snapshot
         return self._snapshot
 
-    def _dispatch(self, full: bool, named: Set[str], everywhere: bool) -> set[asyncio.Future[Any]]:
+    def _dispatch(self, full: bool, named: Set[str], everywhere: bool) -> Reads:
         buses = self._buses
         changed, moved, buses.changed, buses.changed_cards = buses.changed, buses.changed_cards, set(), set()
         names = changed | named
@@ -124,14 +139,14 @@ class Scanner:
         for name in names:
             own.setdefault(buses.card_of.get(name), set()).add(name)
         bound = sysfs.BoundDevices(self._paths.pci_drivers), sysfs.BoundDevices(self._paths.mdev_drivers)
-        this, reads = Round(full, buses.nodes, *bound), set()
+        this, reads = Round(full, buses.nodes, *bound), Reads()
         for card, reader in self._readers.items():
             if card in own or not reader.concerns.isdisjoint(names) or reader.in_doubt or (everywhere and not full):
                 reader.named = (reader.named or set()) | own.get(card, set()) | (reader.concerns & names)
             if not reader.busy and (full or reader.named is not None):
-                reads.add(self._read_card(card, reader, this))
-        if (reads or everywhere) and not self._reading_node_facts:
-            reads.add(self._read_node_facts(full, after_event=bool(changed)))
+                self._read_card(card, reader, this, reads)
+        if (reads.left or everywhere) and not self._reading_node_facts:
+            self._read_node_facts(full, bool(changed), reads)
         return reads
 
     def _group_members(self, names: Iterable[str]) -> set[str]:
@@ -141,27 +156,23 @@ class Scanner:
         except OSError:
             return set(self._buses.card_of)
 
-    def _read_card(self, card: str, reader: _CardReader, this: Round) -> asyncio.Future[Any]:
+    def _read_card(self, card: str, reader: _CardReader, this: Round, reads: Reads) -> None:
         members, named, asked = self._buses.members(card), reader.named, self._clock()
         reader.busy, reader.named = True, None
-        work = functools.partial(reader.scanner.read, members, named or frozenset(), this)
-        read = reader.guard.start(work, urgent=not this.full)
 
-        def finish(read: asyncio.Future[Snapshot]) -> None:
+        def finish(seen: Snapshot | Exception) -> None:
             earlier, reader.busy, reader.read_at = reader.seen, False, asked
-            self._take(card, reader, self._outcome(card, reader, members, read))
+            reads.end_one()
+            self._take(card, reader, self._unread(card, reader, members, seen) if isinstance(seen, Exception) else seen)
             if reader.named is not None and card in self._readers:  # an event came meanwhile
-                self._read_card(card, reader, this._replace(full=False, nodes=self._buses.nodes))
+                self._read_card(card, reader, this._replace(full=False, nodes=self._buses.nodes), Reads())
             if reader.seen is not earlier or named is not None:
                 self._on_news()
 
-        read.add_done_callback(finish)  # before any waiter's
-        return read
+        reads.left += 1
+        reader.guard.start(functools.partial(reader.scanner.read, members, named or set(), this), not this.full, finish)
 
-    def _outcome(self, card: str, reader: _CardReader, members: Members, read: asyncio.Future[Snapshot]) -> Snapshot:
-        error = read.exception()
-        if error is None:
-            return read.result()
+    def _unread(self, card: str, reader: _CardReader, members: Members, error: Exception) -> Snapshot:
         if not isinstance(error, OSError):
             _log.error("could not read a card", exc_info=error, extra=fields(device=card))
             error = OSError(0, cause(error), card)
@@ -192,18 +203,20 @@ class Scanner:
                     card, reader, Snapshot(unidentified=dict.fromkeys(self._buses.members(card).functions, trouble))
                 )
 
-    def _read_node_facts(self, full: bool, after_event: bool) -> asyncio.Future[Any]:
-        def finish(read: asyncio.Future[NodeFacts]) -> None:
+    def _read_node_facts(self, full: bool, after_event: bool, reads: Reads) -> None:
+        def finish(found: NodeFacts | Exception) -> None:
             self._reading_node_facts = False
-            if (found := read.result()) != self._node_facts:
+            reads.end_one()
+            if isinstance(found, Exception):
+                raise found
+            if found != self._node_facts:
                 self._node_facts = found
                 self._outdate(self._readers)
                 self._on_news()
 
         self._reading_node_facts = True
-        read = self._guard.start(lambda: self._reader.read(full, after_event), urgent=False)
-        read.add_done_callback(finish)
-        return read
+        reads.left += 1
+        self._guard.start(lambda: self._reader.read(full, after_event), False, finish)
 
     def _outdate(self, cards: Iterable[str]) -> None:
         self._stale = (self._stale or set()).union(cards)

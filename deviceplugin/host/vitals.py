@@ -16,7 +16,6 @@ OFF_BUS_AFTER = 3.0
 ASLEEP_PROBE_EVERY = 60.0
 _HEADER = 16
 _BARS_END = 40
-_AER_TOTAL = re.compile(r"TOTAL_ERR_\w+ ([0-9]{1,20})$", re.MULTILINE)
 _MAX_LANES = 32
 
 
@@ -46,20 +45,20 @@ def read_presence(function: Attributes, earlier: Vitals, now: float) -> Vitals:
 def read_link(function: Attributes, port: Attributes | None, earlier: Vitals) -> Vitals:
     width = function.optional_number("current_link_width", earlier.link_width)
     earlier = replace(earlier, link_width=width if width and width <= _MAX_LANES else None)
+    correctable = uncorrectable = 0
     try:
-        counts = [_aer_counts(device) for device in (function, port) if device]
+        for device in (function, port) if port else (function,):
+            correctable += _aer_total(device, "correctable")
+            uncorrectable += _aer_total(device, "nonfatal") + _aer_total(device, "fatal")
     except OSError:
         return earlier  # a zero would make old errors news at the next good read
-    correctable, uncorrectable = map(sum, zip(*counts, strict=True))
     return replace(earlier, aer_correctable=correctable, aer_uncorrectable=uncorrectable)
 
 
-def _aer_counts(device: Attributes) -> tuple[int, int]:
-    def total(name: str) -> int:
-        match = _AER_TOTAL.search(device.text_if_present(name))
-        return int(match[1]) if match else 0
-
-    return total("aer_dev_correctable"), total("aer_dev_nonfatal") + total("aer_dev_fatal")
+def _aer_total(device: Attributes, kind: str) -> int:
+    """The file's last line, such as TOTAL_ERR_COR 3."""
+    name, _, count = device.text_if_present(f"aer_dev_{kind}").rpartition("\n")[2].partition(" ")
+    return int(count) if name.startswith("TOTAL_ERR_") and count.isdecimal() and len(count) <= 20 else 0
 
 
 _COUNT = 6
