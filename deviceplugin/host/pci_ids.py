@@ -1,6 +1,5 @@
 """NVIDIA's device names from a pci.ids file."""
 
-import codecs
 import gzip
 import io
 import re
@@ -19,7 +18,7 @@ USUAL_PLACES = (
     "pci.ids",
 )
 _MAX_SIZE = 32 << 20
-_VENDOR = rb"10[dD][eE][ \t]"
+_HEADING = re.compile(rb"\n10[dD][eE][ \t]")
 _NEXT_VENDOR = re.compile(rb"\n[^\s#]")
 _DEVICE = re.compile(r"^\t([0-9a-fA-F]{4})[ \t]+(\S[^\n]*)", re.MULTILINE)
 
@@ -33,12 +32,12 @@ class _NoNames(PciIdsError):
 
 
 def parse(content: bytes) -> dict[str, str]:
-    text = content.removeprefix(codecs.BOM_UTF8)
-    vendor = re.match(_VENDOR, text) or re.search(b"\n" + _VENDOR, text)  # a ^ would be tried at every byte
-    if not vendor:
+    """Only NVIDIA's part is decoded. With no line break before its heading, that can only be the file's first part."""
+    start = heading.start() + 1 if (heading := _HEADING.search(content)) else 0
+    following = _NEXT_VENDOR.search(content, start)
+    section = content[start : following.start() if following else None].decode("utf-8-sig", errors="replace")
+    if not re.match(r"10de[ \t]", section, re.IGNORECASE):
         return {}
-    following = _NEXT_VENDOR.search(text, vendor.end())
-    section = text[vendor.end() : following.start() if following else None].decode(errors="replace")
     return {pci_id.lower(): name.strip() for pci_id, name in _DEVICE.findall(section)}
 
 
