@@ -7,10 +7,23 @@ from pathlib import Path
 import click
 
 from deviceplugin import __version__
-from deviceplugin.api.reasons import PRIVILEGE, REASONS, Nature, Reason, configurable
+from deviceplugin.api.reasons import REASONS, Nature, Reason, configurable
 from deviceplugin.cli.run import run
 from deviceplugin.config.json_schema import json_schema
 from hack.chart_schema import chart_schema
+
+# What each source of findings needs.
+PRIVILEGE = {
+    "sysfs": "none",
+    "sysfs, processes": "none; the node's PIDs for a vGPU",
+    "processes": "the node's PIDs",
+    "uevents": "none",
+    "daemon": "none",
+    "kernel log": "`CAP_SYSLOG`",
+    "NVML": "`/dev/nvidia*`, driver root",
+    "kernel log, NVML": "either one's",
+    "uevents, kernel log": "none",
+}
 
 DOCS = Path(__file__).parent.parent / "docs"
 CHART = DOCS.parent / "manifests/chart"

@@ -55,19 +55,6 @@ class Reason(NamedTuple):
     action: Action = Action.INVESTIGATE
 
 
-# What each source of findings needs.
-PRIVILEGE = {
-    "sysfs": "none",
-    "sysfs, processes": "none; the node's PIDs for a vGPU",
-    "processes": "the node's PIDs",
-    "uevents": "none",
-    "daemon": "none",
-    "kernel log": "`CAP_SYSLOG`",
-    "NVML": "`/dev/nvidia*`, driver root",
-    "kernel log, NVML": "either one's",
-    "uevents, kernel log": "none",
-}
-
 REASONS: dict[str, Reason] = {}
 
 _BAD, _WARN = Severity.UNHEALTHY, Severity.WARNING

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from deviceplugin.api import reasons
 from deviceplugin.api.saved import Fault, KnownCard, Offered, State
 from deviceplugin.api.status import CardUse, Identity
-from deviceplugin.cards import cordons
 from deviceplugin.cards.devices import Discovered
 from deviceplugin.cards.history import History
-from deviceplugin.cards.matching import match_cards
+from deviceplugin.cards.matching import cordons_after_moves, match_cards
 from deviceplugin.config.pools import Pools
 from deviceplugin.health.finding import Finding, finding
 from deviceplugin.host.device import Device
@@ -49,7 +48,7 @@ class KnownCards:
         state.cards = matching.cards
         if matching.moves or matching.candidates:
             self._history.readdress(matching.moves)
-            state.cordons = cordons.after_moves(state.cordons, before, matching, pools)
+            state.cordons = cordons_after_moves(state.cordons, before, matching, pools)
             for key, addresses in matching.candidates.items():
                 for address in addresses if before[key].defects else ():
                     self.note_defects(address, before[key].defects | state.cards[address].defects)

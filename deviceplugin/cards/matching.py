@@ -1,17 +1,21 @@
 """Which of the cards that a node has had are there now, have moved, were swapped or are missing. Pure."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from deviceplugin.api.saved import KnownCard
+from deviceplugin.addresses import is_address
+from deviceplugin.api.saved import Cordon, KnownCard
 from deviceplugin.api.status import CardUse, Identity, Kind
+from deviceplugin.config.pools import Pools
 from deviceplugin.host.device import Device
 
 _DISPLACED = "was-"
 _HOST = CardUse.HOST
+_IN_DOUBT = " (buses were renumbered, and this may be that card)"
 
 
 class Matching(NamedTuple):
@@ -150,3 +154,36 @@ def _miss(matching: Matching, key: str, was: KnownCard, now: float) -> None:
 def as_device(card: KnownCard) -> Device:
     """For the configuration's selectors, which must match a card that is not there too."""
     return Device(card.address, Kind.PASSTHROUGH, card.address, pci_id=card.pci_id, pci_class=card.pci_class)
+
+
+def cordons_after_moves(
+    cordons: Mapping[str, Cordon], before: Mapping[str, KnownCard], matching: Matching, pools: Pools
+) -> dict[str, Cordon]:
+    """Keeps each cordon on its card when the card's address changes. In doubt it covers every candidate."""
+    certain: dict[str, Cordon] = {}
+    doubtful: dict[str, Cordon] = {}
+    on_bus = {_bus(key): key for key in before if key.endswith(":00.0")}
+
+    def follow(subject: str, cordon: Cordon, card: str) -> None:
+        places = matching.candidates.get(card) or [matching.moves.get(card, card)]
+        if len(places) > 1:
+            cordon = replace(cordon, reason=cordon.reason.removesuffix(_IN_DOUBT) + _IN_DOUBT)
+        for place in places:
+            # A card's other functions and its VFs are on its bus, and move with it.
+            moved = place if subject == card else _bus(place) + subject[-4:]
+            (doubtful if len(places) > 1 else certain)[moved] = cordon
+
+    for subject, cordon in cordons.items():
+        is_lesser = subject not in before and is_address(subject)
+        follow(subject, cordon, on_bus.get(_bus(subject), subject) if is_lesser else subject)
+    # The configuration goes on naming the old address, so its cordon is carried on as a saved one.
+    for key in (matching.moves.keys() | matching.candidates.keys()) - cordons.keys():
+        if reason := pools.cordon_of(as_device(before[key])):
+            follow(key, Cordon(reason, time.time()), key)
+    saved = {place for card in cordons for place in matching.candidates.get(card) or [matching.moves.get(card, card)]}
+    in_file = {key for key, card in matching.cards.items() if key not in saved and pools.cordon_of(as_device(card))}
+    return {subject: cordon for subject, cordon in (doubtful | certain).items() if subject not in in_file}
+
+
+def _bus(address: str) -> str:
+    return address[:-4]

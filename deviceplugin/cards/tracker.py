@@ -17,10 +17,9 @@ from deviceplugin.api.saved import Fault, KnownCard, State
 from deviceplugin.api.status import WHOLE_NODE, Progress, Stage
 from deviceplugin.cards.assess import CardInputs, Moment, Past, Standing, assess, open_by
 from deviceplugin.cards.card import Card, Cards, SliceLayout, Verdict
-from deviceplugin.cards.devices import Discovered, discover
+from deviceplugin.cards.devices import Discovered, LostDevices, discover
 from deviceplugin.cards.history import History, record_changes
 from deviceplugin.cards.known_cards import KnownCards, remember_offered
-from deviceplugin.cards.lost_devices import LostDevices
 from deviceplugin.cards.matching import as_device
 from deviceplugin.cards.naming import WantedNames, settle_contests, wanted_names
 from deviceplugin.cards.notices import about_node
@@ -43,7 +42,7 @@ from deviceplugin.cards.observations import (
 from deviceplugin.cards.vgpu_types import Catalogue
 from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
-from deviceplugin.health import flapping, links
+from deviceplugin.health import flapping, pcie
 from deviceplugin.health.assessor import Findings, recall
 from deviceplugin.health.finding import Finding, finding
 from deviceplugin.health.ledger import Ledger
@@ -247,8 +246,8 @@ class Tracker:
         self.ledger.expire()
         if is_news:
             self.ledger.reconcile(self.snapshot)
-            for gpu in filter(links.is_watched, self._gpus()):
-                links.note_link(self.ledger, gpu, timings.warning_lasts)
+            for gpu in filter(pcie.is_watched, self._gpus()):
+                pcie.note_link(self.ledger, gpu, timings.warning_lasts)
         for fault in [fault for fault in boot.faults if fault.reason == reasons.REMAP_FAILED]:
             # It is the card's for life, so it outlasts this boot and this driver.
             if fault.subject in self.state.cards:

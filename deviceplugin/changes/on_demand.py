@@ -29,8 +29,7 @@ from deviceplugin.config.settings import Settings
 from deviceplugin.handout.handout import Refused, Taker, unhealthy
 from deviceplugin.host.device import Device
 from deviceplugin.host.writer import programs
-from deviceplugin.host.writer.client import Outcome
-from deviceplugin.host.writer.resident import Writers
+from deviceplugin.host.writer.client import Outcome, Writers
 from deviceplugin.host.writer.steps import CreateVgpu, Step
 
 _APPEARS_WITHIN = 3.0

@@ -31,7 +31,7 @@ from deviceplugin.tasks import backoff
 from deviceplugin.telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from deviceplugin.host.writer.resident import Writers
+    from deviceplugin.host.writer.client import Writers
 
 _log = logging.getLogger(__name__)
 

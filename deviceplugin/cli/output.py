@@ -7,14 +7,15 @@ from typing import NoReturn
 
 import click
 
-from deviceplugin.api.results import Result
+from deviceplugin.api.results import Group, Result
 from deviceplugin.config.values import as_json
-from deviceplugin.text import printable
+from deviceplugin.text import printable, some
 
 _MARKS = {"ok": ("ok     ", "green"), "problem": ("PROBLEM", "red"), "unknown": ("UNKNOWN", "yellow")}
 _MARKS["warning"] = "WARNING", "yellow"
 _PLACES = {"node": "On the node, as root", "pod": "In the plugin's pod", "cluster": "Wherever kubectl works"}
 EXIT_UNKNOWN = 3
+_NODES_NAMED, _COMMANDS_SHOWN = 8, 3
 
 
 def print_json(value: object, indent: int | None = 2) -> None:
@@ -61,3 +62,21 @@ def finish_with(results: Sequence[Result], output: str) -> NoReturn:
             print_commands(result)
         click.echo(f"\nProblems: {outcomes.count('problem')}. Could not be checked: {outcomes.count('unknown')}.")
     raise SystemExit(exit_status(outcomes))
+
+
+def print_groups(groups: Sequence[Group], with_commands: bool = False) -> None:
+    for group in groups:
+        nodes = some(sorted(group.results), _NODES_NAMED)
+        click.echo(f"{mark_of(group.outcome, group.warning)} {printable(group.check + (nodes and f' on {nodes}'))}")
+        results = [(node, result) for node, own in sorted(group.results.items()) for result in own]
+        others = sum(result.evidence != group.evidence for _, result in results)
+        click.echo(wrapped(group.evidence + (f" (and {others} like it)" if others else ""), " " * 8))
+        if with_commands and results:
+            if results[0][1].advice:
+                click.echo(wrapped(results[0][1].advice, " " * 8))
+            # A command that is right on one node could take another node's working card.
+            fixable = [(node, result) for node, result in results if result.fix]
+            for node, result in fixable[:_COMMANDS_SHOWN]:
+                print_commands(result, f"For {printable(node)} only. ")
+            if len(fixable) > _COMMANDS_SHOWN:
+                click.echo(f"        For the other {len(fixable) - _COMMANDS_SHOWN}, use --node or --output json.")

@@ -1,4 +1,4 @@
-"""The status as a tree that fits 80 columns."""
+"""The status as a tree, with an HGX board's NVLink partitions, in 80 columns."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -6,7 +6,16 @@ from itertools import groupby
 import click
 
 from deviceplugin.api.reasons import CORDONED
-from deviceplugin.api.status import CordonStatus, DeviceStatus, FindingStatus, HolderStatus, Kind, Stage, Status
+from deviceplugin.api.status import (
+    CordonStatus,
+    DeviceStatus,
+    FindingStatus,
+    HolderStatus,
+    Kind,
+    PartitionStatus,
+    Stage,
+    Status,
+)
 from deviceplugin.cli.output import wrapped
 from deviceplugin.host.nvml.messages import PAUSED
 from deviceplugin.text import printable
@@ -22,6 +31,8 @@ _LABELS = {
     "vbios": "VBIOS",
     "driver_version": "driver",
 }
+_BOARD_WIDTH = 76
+_FILL = {"active": "#", "inactive": " ", "dropped": "x"}
 
 
 def render(status: Status, everything: bool) -> Iterator[str]:
@@ -45,10 +56,8 @@ def render(status: Status, everything: bool) -> Iterator[str]:
     elif not status.resources:
         yield "No device is offered."
     if status.partitions:
-        from deviceplugin.cli.board import draw
-
         yield "\n" + click.style("NVLink", bold=True)
-        yield from draw(status.partitions)
+        yield from draw_board(status.partitions)
     if status.not_offered:
         yield "\n" + click.style("Not offered", bold=True)
         yield from _findings(status.not_offered, "  ")
@@ -151,3 +160,23 @@ def _numa(device: DeviceStatus) -> str:
 
 def _moment(timestamp: str) -> str:
     return f"{timestamp[5:10]} {timestamp[11:19]}Z"
+
+
+def draw_board(partitions: Sequence[PartitionStatus]) -> Iterator[str]:
+    """The modules are ordered so that each partition is one box. One that cannot be is only listed, while in use."""
+    largest_first = sorted(partitions, key=lambda own: (-len(own.modules), own.id))
+    gpus = {module: gpu for own in partitions for module, gpu in zip(own.modules, own.gpus, strict=False)}
+    order = sorted(gpus, key=lambda module: [module not in own.modules for own in largest_first])
+    column = _BOARD_WIDTH // max(len(order), 1)
+    for heads in ([f"module {module}" for module in order], [(gpus[m] or "?").removeprefix("0000:") for m in order]):
+        yield "  " + "".join(head[: column - 1].ljust(column) for head in heads).rstrip()
+    for size in dict.fromkeys(len(own.modules) for own in largest_first):
+        boxes = {min(map(order.index, own.modules)): own for own in largest_first if len(own.modules) == size}
+        line = ""
+        for start, own in sorted(boxes.items()):
+            if set(order[start : start + size]) == set(own.modules) and len(line) <= start * column:
+                line = line.ljust(start * column) + f"[{f' {own.id} '.ljust(size * column - 3, _FILL[own.state])}]"
+        yield f"  {line}"
+    for own in largest_first:
+        if own.holders or own.state != "inactive":
+            yield wrapped(", ".join((f"partition {own.id} is {own.state}", *own.holders)), "  ", "    ")

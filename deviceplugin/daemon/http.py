@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from deviceplugin.api import read_key
 from deviceplugin.api.status import SourceState
 from deviceplugin.daemon.admin_server import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
+from deviceplugin.report.log import SourceLog
 from deviceplugin.text import cause, printable
 
 _log = logging.getLogger(__name__)
 
-_ACCEPT_AGAIN = 0.2
+_ACCEPT_AGAIN, _BIND_RETRY = 0.2, 1.0
 
 
 class Response(NamedTuple):
@@ -159,26 +160,16 @@ class _Server(socketserver.ThreadingTCPServer):
         return await self._routes[path](trusted)
 
 
-class HttpServer:
-    """Serves GET and HEAD on a few fixed paths."""
-
-    def __init__(self, address: tuple[str, int], routes: _Routes, key: str) -> None:
-        self._key = key
-        self._address = address
-        self._routes = routes
-        self._server: _Server | None = None
-        self.source_state = SourceState("http", "idle")
-
-    async def maintain(self) -> None:
-        """A port that is taken must not cost the node its GPUs, so binding is simply tried again."""
-        if self._server:
-            return
-        host, port = self._address
+async def listen(address: tuple[str, int], routes: _Routes, key: str) -> None:
+    """Serves GET and HEAD from when it returns. A port that is taken must not cost the node its GPUs, so it waits."""
+    (host, port), log = address, SourceLog()
+    while True:
         try:
             everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
             found = await asyncio.get_running_loop().getaddrinfo(host or everywhere, port, type=socket.SOCK_STREAM)
-            family, *_, address = min(found)  # IPv4, for a name that has both
-            self._server = _Server(family, address, self._routes, self._key)
-            self.source_state = SourceState("http", "working")
+            family, *_, place = min(found)  # IPv4, for a name that has both
+            _Server(family, place, routes, key)  # the loop keeps it, as a reader
+            return log.log_changes([SourceState("http", "working")])
         except OSError as error:
-            self.source_state = SourceState("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")
+            log.log_changes([SourceState("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")])
+        await asyncio.sleep(_BIND_RETRY)

@@ -9,9 +9,8 @@ from deviceplugin.api.status import SourceState
 from deviceplugin.cards.observations import Feedback, Polled
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.helper import Helper
-from deviceplugin.host.nvml.listener import Listener
+from deviceplugin.host.nvml.client import Listener, NvmlUse, Poller
 from deviceplugin.host.nvml.messages import LEFT_ALONE, PAUSED, Sample, XidEvent
-from deviceplugin.host.nvml.poller import NvmlUse, Poller
 from deviceplugin.host.nvml.quiet import Quiet
 from deviceplugin.tasks import Supervisor
 from deviceplugin.text import Coded, code_of

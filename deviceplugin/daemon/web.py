@@ -1,6 +1,7 @@
 """What the HTTP address serves."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -12,9 +13,8 @@ from deviceplugin.cards.card import Cards
 from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
 from deviceplugin.daemon.core import Daemon
-from deviceplugin.daemon.http import HttpServer, Response, verdict
+from deviceplugin.daemon.http import Response, listen, verdict
 from deviceplugin.kubelet.lock import NodeLock
-from deviceplugin.report.log import SourceLog
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
 from deviceplugin.report.rules import rules_of
 from deviceplugin.report.samples import Samples
@@ -22,7 +22,6 @@ from deviceplugin.report.status import counts
 from deviceplugin.tasks import Supervisor
 
 _STUCK_AFTER = 30.0  # beyond the interval
-_BIND_RETRY = 1.0
 _NEEDS_THE_KEY = (
     f"add ?{read_key.PARAMETER}= with this pod's annotation {read_key.ANNOTATION}, or upgrade kubectl gpus\n"
 )
@@ -40,16 +39,7 @@ class Web:
         self._rested_at = 0.0
         probes = {"/healthz": self._live, "/readyz": self._ready}
         reports = {"/metrics": self._scrape, "/status": self._status, "/rules": self._rules}
-        self._server = HttpServer(address, probes | reports, key)
-
-    async def listen(self) -> None:
-        log = SourceLog()
-        while True:
-            await self._server.maintain()
-            log.log_changes([self._server.source_state])
-            if self._server.source_state.state == "working":
-                return
-            await asyncio.sleep(_BIND_RETRY)
+        self.listen = functools.partial(listen, address, probes | reports, key)
 
     async def _live(self, trusted: bool) -> Response:
         """Fails only where a restart helps."""

@@ -23,8 +23,8 @@ from deviceplugin.holders.pod_resources import PodResources
 from deviceplugin.host import pci_ids
 from deviceplugin.host.kmsg import KernelLog
 from deviceplugin.host.nvml import client
+from deviceplugin.host.nvml.client import NvmlUse
 from deviceplugin.host.nvml.messages import LEFT_ALONE, Reading
-from deviceplugin.host.nvml.poller import NvmlUse
 from deviceplugin.host.nvml.quiet import OperatorWatch, Quiet
 from deviceplugin.host.scanner import Scanner
 from deviceplugin.host.snapshot import Snapshot

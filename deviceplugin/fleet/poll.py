@@ -92,3 +92,30 @@ async def rules_in_use(api: Api, answers: Sequence[Answer], deadline: float) -> 
     pods = {one.status.config_digest: one.pod for one in answers if one.status and one.pod}
     lists = await each(list(pods.values()), ask, lambda *_: None)
     return list({rule.id: rule for listed in lists for rule in listed}.values())
+
+
+def serving_pod(member: Member) -> Pod:
+    if not (member.pods and member.pods[0].running):
+        raise ClusterError(f"no pod of the plugin is running on {member.name}")
+    return member.pods[0]
+
+
+async def ask_all(
+    kubectl: Kubectl,
+    members: Sequence[Member],
+    arguments: Sequence[str],
+    kind: type[_T],
+    deadline: float,
+    progress: OnProgress,
+    stdin_for: Callable[[Member], bytes | None] = lambda _: None,
+) -> dict[str, _T | ClusterError]:
+    """Each node's JSON output, or why there is none."""
+
+    async def ask(member: Member) -> _T | ClusterError:
+        try:
+            pod = serving_pod(member)
+            return await kubectl.ask(pod.namespace, pod.name, arguments, kind, deadline, stdin_for(member))
+        except ClusterError as error:
+            return error
+
+    return dict(zip((one.name for one in members), await each(members, ask, progress, EXECS_AT_ONCE), strict=True))

@@ -8,7 +8,7 @@ from deviceplugin.api import reasons
 from deviceplugin.api.reasons import Action, Severity
 from deviceplugin.api.saved import Boot, Fault
 from deviceplugin.config.schema import Config
-from deviceplugin.health import checks, flapping, links, xids
+from deviceplugin.health import checks, flapping, pcie, xids
 from deviceplugin.health.finding import Finding, finding
 from deviceplugin.host.device import Device
 from deviceplugin.host.snapshot import Function, Snapshot
@@ -17,7 +17,7 @@ from deviceplugin.host.snapshot import Function, Snapshot
 def recall(boot: Boot, gpus: Iterable[Function], config: Config, now: float) -> list[Fault]:
     """Everything in memory that counts now. When a fault ends is left out, so that a repeat is no change."""
     return [
-        *(fault for gpu in gpus if links.is_watched(gpu) for fault in links.narrowed(boot, gpu)),
+        *(fault for gpu in gpus if pcie.is_watched(gpu) for fault in pcie.narrowed(boot, gpu)),
         *(fault if fault.until is None else replace(fault, until=None) for fault in boot.faults),
         *flapping.held_down(boot, config.timings, now),
     ]

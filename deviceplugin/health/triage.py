@@ -10,7 +10,7 @@ from deviceplugin.config.schema import Config
 from deviceplugin.health import xids
 from deviceplugin.health.incidents import Incident, What
 from deviceplugin.health.ledger import Ledger
-from deviceplugin.health.pcie_triage import PcieTriage
+from deviceplugin.health.pcie import PcieTriage
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Snapshot
 
 _FAILED_STARTS = 3

@@ -11,9 +11,8 @@ from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.pci_scan import PciScanner
+from deviceplugin.host.pci_scan import PciScanner, has_instance
 from deviceplugin.host.snapshot import Mdev
-from deviceplugin.host.vf_quick_check import has_instance
 
 
 class MdevScanner:

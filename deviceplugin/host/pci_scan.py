@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from deviceplugin.addresses import is_address
 from deviceplugin.files import exists, is_absence
-from deviceplugin.host import identity, sysfs, vitals
+from deviceplugin.host import sysfs, vitals
 from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
 from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function, Trouble, Vitals
-from deviceplugin.host.vf_quick_check import VfQuickCheck
 from deviceplugin.host.vgpu_types import TypeList
 from deviceplugin.host.vitals import read_bars
 
@@ -42,7 +41,7 @@ class PciScanner:
         self._full_scans = 0
         self.details_were_due = False  # in the last scan
         self._listing: dict[str, int] = {}
-        self._quick_check = VfQuickCheck(paths, guard)
+        self._alone: set[str] = set()  # in its IOMMU group, so that no other device's driver can block it
         self.functions: dict[str, Function] = {}
         self.foreign: dict[str, int] = {}
         self.unidentified: dict[str, Trouble] = {}
@@ -62,18 +61,39 @@ class PciScanner:
                 or known.trouble
                 or known.group is None
                 or not named.isdisjoint((address, known.group))
-                or (full and not self._quick_check.is_unchanged(known, numa_due, bound))
+                or (full and not self._is_unchanged(known, numa_due, bound))
             ):
                 self.functions[address] = self._refresh(known, full, numa_due, named=address in named)
         self._learn_types(due=full and self._full_scans % _TYPE_LISTS_EVERY == 0)
         self._full_scans += full
+
+    def _is_unchanged(self, vf: Function, numa_due: bool, bound: sysfs.BoundDevices) -> bool:
+        """With one read, where a whole one costs five times as much and a node has hundreds. False when in doubt."""
+        if vf.trouble or vf.blockers or vf.mig_instance is not None:
+            return False
+        if (vf.vgpu_type or sysfs.is_vfio_driver(vf.driver)) and vf.address not in self._alone:
+            return False
+        directory, gpu = f"{self._devices}/{vf.address}", vf.physfn or ""
+        try:
+            if vf.address not in bound[vf.driver or ""] or (vf.vgpu_type and has_instance(directory)):
+                return False
+            if numa_due and Attributes(self._guard, directory, gpu).optional_number("numa_node", vf.numa) != vf.numa:
+                return False
+            if vf.vgpu_type is not None:
+                # A driver may keep the VFIO device across a change of type, and then nothing else shows it.
+                return self._guard.read(directory, "nvidia/current_vgpu_type", gpu) == b"%d\n" % vf.vgpu_type
+        except OSError:
+            return False
+        if vf.mdev_capable:
+            return os.access(f"{directory}/mdev_supported_types", os.F_OK)
+        return sysfs.is_vfio_driver(vf.driver)
 
     def _take_listing(self, listing: Mapping[str, int]) -> None:
         remembered = self._probed, self._awake_when_intact, self._identified
         for table in (self.functions, self.foreign, self.unidentified, *remembered):
             for address in table.keys() - listing.keys():
                 del table[address]
-        self._quick_check.alone.clear()  # a newcomer may have joined any group
+        self._alone.clear()  # a newcomer may have joined any group
         self._listing = dict(sorted(listing.items()))
 
     def _became_a_vf(self, known: Function) -> bool:
@@ -139,9 +159,9 @@ class PciScanner:
         mates: tuple[str, ...] = ()
         blockers: tuple[tuple[str, str], ...] = ()
         if members == [function.address]:
-            self._quick_check.alone.add(function.address)
+            self._alone.add(function.address)
         else:
-            self._quick_check.alone.discard(function.address)
+            self._alone.discard(function.address)
             mates = tuple(member for member in members if member != function.address)
             blockers = sysfs.group_blockers(self._groups, group, function.address, members) if group and for_vms else ()
         mdev_capable = not passthrough and exists(f"{directory}/mdev_supported_types")
@@ -183,9 +203,9 @@ class PciScanner:
     def _with_identity(self, card: Function) -> Function:
         """Read once, while it answers. It never decides whether the card is offered."""
         with contextlib.suppress(OSError):
-            card = replace(card, slot=identity.read_slot(self._paths, self._guard, card))
+            card = replace(card, slot=vitals.read_slot(self._paths, self._guard, card))
             if not card.is_silent:
-                card = replace(card, pcie_serial=identity.read_serial(self._attributes(card.address)))
+                card = replace(card, pcie_serial=vitals.read_serial(self._attributes(card.address)))
                 self._identified[card.address] = card.inode
         return card
 
@@ -256,3 +276,8 @@ class PciScanner:
         for card, vfs in by_card.items():
             self._type_lists[card].read_if_needed(vfs, due)
         self.creatable_types = {card: listed.names for card, listed in self._type_lists.items()}
+
+
+def has_instance(directory: str, within: int | None = None) -> bool:
+    """A hint that a vGPU's MIG instance is worth reading. The driver can add the file at any time."""
+    return os.access(f"{directory}/nvidia/gpu_instance_id", os.F_OK, dir_fd=within)

@@ -1,4 +1,4 @@
-"""Asks a physical function's hardware whether it is there, and how its link is."""
+"""Asks a physical function's hardware whether it is there, which card it is, and how its link is."""
 
 import re
 import struct
@@ -6,9 +6,11 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes, ConfigUnreadable
-from deviceplugin.host.guard import Hung
-from deviceplugin.host.snapshot import Bars, Vitals
+from deviceplugin.host.guard import Guard, Hung
+from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import Bars, Function, Vitals
 
 # A reset reads all ones too, for about a second.
 OFF_BUS_AFTER = 3.0
@@ -17,6 +19,9 @@ ASLEEP_PROBE_EVERY = 60.0
 _HEADER = 16
 _BARS_END = 40
 _MAX_LANES = 32
+_FIRST_CAPABILITY, _SERIAL_NUMBER = 0x100, 0x0003
+_MAX_CAPABILITIES = 64
+_VENDOR_BITS = 24
 
 
 def powered_off(function: Attributes) -> bool:
@@ -87,3 +92,28 @@ def read_bars(function: Attributes, registers: bytes) -> Bars:
             programmed.append(word & ~_TYPE_BITS or (is_wide and words[index + 1]))
         index += 2 if is_wide else 1
     return Bars(tuple(unassigned), cleared=bool(programmed) and not any(programmed))
+
+
+def read_serial(function: Attributes) -> str | None:
+    """As lspci prints it. Without CAP_SYS_ADMIN the kernel gives nothing this far into config space."""
+    offset = _FIRST_CAPABILITY
+    for _ in range(_MAX_CAPABILITIES):
+        capability = function.raw("config", 12, offset)
+        if len(capability) < 12:
+            break
+        header, serial = struct.unpack("<IQ", capability)
+        if header & 0xFFFF == _SERIAL_NUMBER:  # some cards have only their vendor's part of it
+            return serial.to_bytes(8).hex("-") if 0 < serial >> _VENDOR_BITS < (1 << 40) - 1 else None
+        offset = header >> 20 & ~3
+        if offset < _FIRST_CAPABILITY or header == 0xFFFFFFFF:
+            break
+    return None
+
+
+def read_slot(paths: HostPaths, guard: Guard, function: Function) -> str | None:
+    """The firmware's name for the slot that it, or a bridge on its own board, is in; or else its label."""
+    slots = f"{paths.sys}/bus/pci/slots"
+    names = {Attributes(guard, f"{slots}/{name}").text_if_present("address"): name for name in sysfs.names(slots)}
+    places = (address.rpartition(".")[0] for address in (function.address, *reversed(function.bridges[1:])))
+    slot = next((names[place] for place in places if place and place in names), None)
+    return slot or Attributes(guard, f"{paths.pci_devices}/{function.address}").text_if_present("label")[:80] or None

@@ -10,7 +10,7 @@ import click
 from deviceplugin.cli.bundle import bundle_file, save_bundle
 from deviceplugin.cli.fleet.session import Session, fleet_options
 from deviceplugin.fleet.kubectl import Api, ClusterError, Ran
-from deviceplugin.fleet.remote import serving_pod
+from deviceplugin.fleet.poll import serving_pod
 from deviceplugin.text import printable
 
 _DEVICE_COMMANDS = {

@@ -5,12 +5,11 @@ from msgspec import Struct
 
 from deviceplugin.api.results import Reach, Result
 from deviceplugin.cli.fleet.session import Session, fleet_options
-from deviceplugin.cli.fleet.tables import print_groups
 from deviceplugin.cli.fleet.views import answers_and_rules
-from deviceplugin.cli.output import exit_status, print_json
+from deviceplugin.cli.output import exit_status, print_groups, print_json
 from deviceplugin.fleet import attention
 from deviceplugin.fleet.kubectl import Api, ClusterError
-from deviceplugin.fleet.remote import ask_all
+from deviceplugin.fleet.poll import ask_all
 
 
 class _Report(Struct):

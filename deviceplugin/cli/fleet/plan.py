@@ -16,7 +16,7 @@ from deviceplugin.config.candidate import Variant, variant_for, variants_in
 from deviceplugin.fleet.kubectl import Api, ClusterError
 from deviceplugin.fleet.live_cr import live_cr
 from deviceplugin.fleet.members import Member
-from deviceplugin.fleet.remote import ask_all
+from deviceplugin.fleet.poll import ask_all
 from deviceplugin.kubevirt.check import mdev_fates
 from deviceplugin.text import printable
 

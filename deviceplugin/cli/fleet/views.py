@@ -8,8 +8,7 @@ import click
 from deviceplugin.api.results import HolderRow
 from deviceplugin.api.status import DeviceState, Rule
 from deviceplugin.cli.fleet.session import Session, fleet_options
-from deviceplugin.cli.fleet.tables import print_groups
-from deviceplugin.cli.output import EXIT_UNKNOWN, print_json, print_table
+from deviceplugin.cli.output import EXIT_UNKNOWN, print_groups, print_json, print_table
 from deviceplugin.fleet import attention, views
 from deviceplugin.fleet.kubectl import Api
 from deviceplugin.fleet.poll import Answer, rules_in_use
@@ -97,13 +96,13 @@ def holders() -> None:
 @fleet_options()
 def boards() -> None:
     """Draw each HGX board's NVLink partitions, and say who has them."""
-    from deviceplugin.cli.board import draw
+    from deviceplugin.cli.status_tree import draw_board
 
     session = Session()
     answers = session.run(session.answers)
     by_node = {node: status.partitions for node, status in views.answered(answers) if status.partitions}
     if session.output != "json":
-        drawn = ("\n".join((printable(node), *draw(partitions))) for node, partitions in by_node.items())
+        drawn = ("\n".join((printable(node), *draw_board(partitions))) for node, partitions in by_node.items())
         click.echo("\n\n".join(drawn) or "No node has listed its NVLink partitions.")
     finish(session, answers, {"boards": by_node})
 

@@ -1,14 +1,30 @@
-"""Drives the NVML helper."""
+"""Drives the NVML helper: short-lived ones that poll, and one that waits for Xids if the kernel log cannot be read."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from deviceplugin.api.status import SourceState
 from deviceplugin.host.helper import Helper, HelperError
-from deviceplugin.host.nvml.messages import NO_PERMISSION, Begin, Message, Reading, Sample, Unusable
-from deviceplugin.text import Coded
+from deviceplugin.host.nvml.library import NAME, find_library
+from deviceplugin.host.nvml.messages import (
+    NO_PERMISSION,
+    Begin,
+    Listening,
+    Message,
+    Reading,
+    Sample,
+    Unusable,
+    XidEvent,
+)
+from deviceplugin.tasks import Prompt
+from deviceplugin.text import Coded, code_of
 
 _ABOUT_THE_GPU = ("answered", "lost", "reset-required")
+_SECOND_LOOK = 5.0
+_HEARTBEAT = 5.0
 
 
 def nvml_helper(state_dir: Path, purpose: str) -> Helper:
@@ -31,14 +47,33 @@ async def poll(
 
     A GPU that hangs or crashes the helper is blamed, and a new helper goes on with the rest.
     """
-    readings: list[Reading] = []
+    readings, waiting = list[Reading](), list(gpus)
+    problem: str | None = None
 
     def take(reading: Reading) -> None:
         readings.append(reading)
+        waiting.remove(reading.gpu)
         if reading.outcome != "not-found":
             on_reading(reading)
 
-    problem = await _poll_each(helper, library, gpus, deadline, take, on_sample)
+    while waiting and not problem:
+        current = None
+        try:
+            async with contextlib.aclosing(messages(helper, "poll", library, tuple(waiting), deadline)) as stream:
+                async for message in stream:
+                    current = message.gpu if isinstance(message, Begin) else None
+                    if isinstance(message, Unusable):
+                        problem = Coded(message.code, message.why)
+                    elif isinstance(message, Reading):
+                        take(message)
+                    elif isinstance(message, Sample):
+                        on_sample(message)
+            break
+        except HelperError as error:
+            if current:
+                take(Reading(current, "no-answer", f"the NVML helper {error}"))
+            elif waiting:
+                problem = problem or f"the NVML helper {error}"
     works = any(reading.outcome in _ABOUT_THE_GPU for reading in readings)
     for reading in readings:
         # If NVML finds no GPU at all, the fault may be NVML's.
@@ -49,34 +84,105 @@ async def poll(
     return problem or (f"NVML answers for no GPU ({readings[0].detail})" if readings and not works else None)
 
 
-async def _poll_each(
-    helper: Helper,
-    library: Path,
-    gpus: Sequence[str],
-    deadline: float,
-    on_reading: Callable[[Reading], None],
-    on_sample: Callable[[Sample], None],
-) -> str | None:
-    waiting = list(gpus)
-    while waiting:
+class NvmlUse(NamedTuple):
+    """What to ask NVML about, and how."""
+
+    gpus: tuple[str, ...]
+    root: Path
+    driver_root: Path
+    interval: float
+    deadline: float
+
+    def library(self) -> Path | None:
+        return find_library(self.root, self.driver_root)
+
+    def no_library(self) -> str:
+        return f"{NAME} is neither on the system nor under {self.driver_root}"
+
+
+class Poller:
+    """Polls each interval, and sooner when prompted or in doubt."""
+
+    def __init__(
+        self, state_dir: Path, on_reading: Callable[[Reading], None], on_samples: Callable[[list[Sample]], None]
+    ) -> None:
+        self.helper = nvml_helper(state_dir, "poll")
+        self._on_reading = on_reading
+        self._on_samples = on_samples
+        self._prompted = Prompt()
+        self._outcomes: dict[str, str] = {}
+        self._doubt = False
+        self.source_state = SourceState("nvml", "idle", "not polled yet")
+
+    def prompt(self) -> None:
+        self._prompted.set()
+
+    async def run(self, use: NvmlUse) -> None:
+        while True:
+            self._prompted.clear()
+            self._doubt = False
+            library = use.library()
+            # Last time's culprits go last, in case they leave the helper stuck for good.
+            gpus = sorted(use.gpus, key=lambda gpu: self._outcomes.get(gpu) == "no-answer")
+            samples: list[Sample] = []
+            if library:
+                problem = await poll(self.helper, library, gpus, use.deadline, self._take, samples.append)
+            else:
+                problem = use.no_library()
+            self._on_samples(samples)
+            detail = f"{problem}; memory, MIG and recovery checks are not made" if problem else ""
+            self.source_state = SourceState("nvml", "reduced" if problem else "working", detail, code_of(problem))
+            # Even a storm of prompts leaves the driver alone for a while.
+            rest = min(use.interval, _SECOND_LOOK)
+            await asyncio.sleep(rest)
+            if library and not self._doubt:
+                await self._prompted.sleep(use.interval - rest)
+
+    def _take(self, reading: Reading) -> None:
+        self._doubt |= reading.outcome == "no-handle" and self._outcomes.get(reading.gpu) != "no-handle"
+        self._outcomes[reading.gpu] = reading.outcome
+        self._on_reading(reading)
+
+
+class Listener:
+    """Keeps one helper waiting for Xids, and leaves out a GPU that breaks it."""
+
+    def __init__(self, state_dir: Path, on_xid: Callable[[XidEvent], None]) -> None:
+        self.helper = nvml_helper(state_dir, "events")
+        self._on_xid = on_xid
+        self.source_state = SourceState("nvml-events", "idle", "not started yet")
+
+    async def run(self, use: NvmlUse) -> None:
+        """Holds the GPUs open until it is cancelled."""
+        gpus = list(use.gpus)
+        while True:
+            library = use.library()
+            problem, culprit = await self._listen(library, gpus, use) if library else (use.no_library(), None)
+            self._report(f"{problem}; Xids go unseen")
+            if culprit and len(gpus) > 1:
+                gpus.remove(culprit)
+                continue
+            gpus = list(use.gpus)
+            await asyncio.sleep(use.interval)
+
+    async def _listen(self, library: Path, gpus: list[str], use: NvmlUse) -> tuple[str, str | None]:
+        """Returns why it ended, and the GPU to blame if there is one."""
         current = None
+        stream = messages(self.helper, "listen", library, gpus, use.deadline + _HEARTBEAT)
         try:
-            async with contextlib.aclosing(messages(helper, "poll", library, tuple(waiting), deadline)) as stream:
+            async with contextlib.aclosing(stream):
                 async for message in stream:
+                    current = message.gpu if isinstance(message, Begin) else None
                     if isinstance(message, Unusable):
-                        return Coded(message.code, message.why)
-                    if isinstance(message, Begin):
-                        current = message.gpu
-                    elif isinstance(message, Reading):
-                        current = None
-                        waiting.remove(message.gpu)
-                        on_reading(message)
-                    elif isinstance(message, Sample):
-                        on_sample(message)
-            break
+                        return message.why, None
+                    if isinstance(message, XidEvent):
+                        self._on_xid(message)
+                    elif isinstance(message, Listening) and message.gpus:
+                        missing = [gpu for gpu in use.gpus if gpu not in message.gpus]
+                        self._report(f"no Xid events for {', '.join(missing)}" if missing else "")
         except HelperError as error:
-            if current is None:
-                return f"the NVML helper {error}" if waiting else None
-            waiting.remove(current)
-            on_reading(Reading(current, "no-answer", f"the NVML helper {error}"))
-    return None
+            return f"the NVML helper {error}", current
+        return "no GPU supports Xid events", None
+
+    def _report(self, problem: str) -> None:
+        self.source_state = SourceState("nvml-events", "reduced" if problem else "working", problem)
