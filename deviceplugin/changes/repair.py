@@ -110,10 +110,8 @@ class Repair:
             return self._due(cards, gpu) if cards.config.repair == "on" else ()
 
         def intend(steps: Sequence[Step]) -> None:
-            tries.count, tries.removed = (
-                tries.count + 1,
-                tries.removed or any(isinstance(step, Remove) for step in steps),
-            )
+            tries.count += 1
+            tries.removed |= any(isinstance(step, Remove) for step in steps)
             _log.warning("repairing: %s", ", ".join(map(str, steps)), extra=about)
 
         tried, outcome = await self._runner.change("repair", gpu, due, intend)

@@ -14,7 +14,6 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TYPE_CHECKING
 
 from deviceplugin.api.saved import State
 from deviceplugin.api.status import WHOLE_NODE
@@ -24,14 +23,11 @@ from deviceplugin.changes.facts import ON_DEMAND
 from deviceplugin.config.schema import Config
 from deviceplugin.config.settings import Settings
 from deviceplugin.host.nvml.library import find_library
-from deviceplugin.host.writer.client import Answering, Outcome, give, writer
+from deviceplugin.host.writer.client import Answering, Outcome, Writers, give, writer
 from deviceplugin.host.writer.steps import DeleteVgpu, Order, SetInstances, SetMode, Step, deleted_by, summary
 from deviceplugin.logs import fields
 from deviceplugin.tasks import backoff
 from deviceplugin.telemetry import Telemetry
-
-if TYPE_CHECKING:
-    from deviceplugin.host.writer.client import Writers
 
 _log = logging.getLogger(__name__)
 
@@ -51,10 +47,8 @@ def order_for(
     settings: Settings, config: Config, state: State, card: str, steps: Sequence[Step], only_read: bool, confined: bool
 ) -> Order:
     """To read with no steps is to survey."""
-    paths, may_use_nvml = (
-        settings.paths,
-        config.nvml != "off" and not (state.nvml_paused or WHOLE_NODE in state.cordons),
-    )
+    paths = settings.paths
+    may_use_nvml = config.nvml != "off" and not (state.nvml_paused or WHOLE_NODE in state.cordons)
     needs_nvml = not steps or any(isinstance(step, SetMode | SetInstances) for step in steps)
     library = find_library(paths.root, settings.driver_root) if may_use_nvml and needs_nvml else None
     return Order(
@@ -170,7 +164,7 @@ class Runner:
         self._account(policy, card, steps, outcome)
         return steps[: outcome.done + bool(outcome.failure)], outcome
 
-    async def change_vgpus(self, card: str, steps: Sequence[Step], writers: "Writers") -> Outcome:
+    async def change_vgpus(self, card: str, steps: Sequence[Step], writers: Writers) -> Outcome:
         """On demand. The caller makes one such change to a card at a time."""
         self._beside_vms.add(card)
         try:

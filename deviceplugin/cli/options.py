@@ -58,7 +58,7 @@ def parsed_by(parse: Callable[[str], object]) -> Callable[[click.Context, click.
     return callback
 
 
-def all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -67,56 +67,52 @@ def all_of(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-def state_options(function: F) -> F:
-    decorate: Callable[[F], F] = all_of(
-        option(
-            "--plugin-dir",
-            type=PATH,
-            default="/var/lib/kubelet/device-plugins",
-            help="The kubelet's device plugin directory.",
-        ),
-        option(
-            "--state-dir",
-            type=PATH,
-            help=f"Saved state and the admin socket. Default: {_STATE_SUBDIRECTORY} in the plugin directory.",
-        ),
-    )
-    return decorate(function)
+state_options = all_of(
+    option(
+        "--plugin-dir",
+        type=PATH,
+        default="/var/lib/kubelet/device-plugins",
+        help="The kubelet's device plugin directory.",
+    ),
+    option(
+        "--state-dir",
+        type=PATH,
+        help=f"Saved state and the admin socket. Default: {_STATE_SUBDIRECTORY} in the plugin directory.",
+    ),
+)
 
 
-def node_options(function: F) -> F:
-    decorate: Callable[[F], F] = all_of(
-        option("--root", type=_DIRECTORY, default="/", help="Where sys, dev, proc and pci.ids are."),
-        option("--dev-dir", type=PATH, help="The host's /dev, if it is not dev under the root."),
-        option("--kernel-log", type=PATH, help="The kernel log, if it is not kmsg in the host's /dev."),
-        state_options,
-        option(
-            "--kubelet-root",
-            type=PATH,
-            help="The kubelet's --root-dir, for pod-resources and DRA. Default: the plugin directory's parent.",
-        ),
-        option("--pod-resources-socket", type=PATH, help="Default: pod-resources/kubelet.sock in the kubelet's root."),
-        option("--cdi-dir", type=PATH, help="For DRA; the same path as on the node. Default: /var/run/cdi."),
-        option(
-            "--runtime-config",
-            type=PATH,
-            help="For DRA: the directory of containerd's or CRI-O's configuration. Default: the usual one, if visible.",
-        ),
-        option("--pci-ids", type=PATH, help="The pci.ids that names resources. Default: the usual places."),
-        option(
-            "--driver-root",
-            type=PATH,
-            help=f"Where to look for NVML first. Default: /{OPERATOR_DRIVER_ROOT}.",
-        ),
-        option("--config", "config_file", type=PATH, help="The optional YAML configuration file."),
-        option("--node-name", also="NODE_NAME", help="This node's name, for events and node selectors."),
-        option(
-            "--nvml",
-            type=click.Choice(["on", "poll-only", "off"]),
-            help="poll-only never holds a GPU open; off never loads NVML. Default: on.",
-        ),
-    )
-    return decorate(function)
+node_options = all_of(
+    option("--root", type=_DIRECTORY, default="/", help="Where sys, dev, proc and pci.ids are."),
+    option("--dev-dir", type=PATH, help="The host's /dev, if it is not dev under the root."),
+    option("--kernel-log", type=PATH, help="The kernel log, if it is not kmsg in the host's /dev."),
+    state_options,
+    option(
+        "--kubelet-root",
+        type=PATH,
+        help="The kubelet's --root-dir, for pod-resources and DRA. Default: the plugin directory's parent.",
+    ),
+    option("--pod-resources-socket", type=PATH, help="Default: pod-resources/kubelet.sock in the kubelet's root."),
+    option("--cdi-dir", type=PATH, help="For DRA; the same path as on the node. Default: /var/run/cdi."),
+    option(
+        "--runtime-config",
+        type=PATH,
+        help="For DRA: the directory of containerd's or CRI-O's configuration. Default: the usual one, if visible.",
+    ),
+    option("--pci-ids", type=PATH, help="The pci.ids that names resources. Default: the usual places."),
+    option(
+        "--driver-root",
+        type=PATH,
+        help=f"Where to look for NVML first. Default: /{OPERATOR_DRIVER_ROOT}.",
+    ),
+    option("--config", "config_file", type=PATH, help="The optional YAML configuration file."),
+    option("--node-name", also="NODE_NAME", help="This node's name, for events and node selectors."),
+    option(
+        "--nvml",
+        type=click.Choice(["on", "poll-only", "off"]),
+        help="poll-only never holds a GPU open; off never loads NVML. Default: on.",
+    ),
+)
 
 
 def output_option(*formats: str) -> Callable[[F], F]:

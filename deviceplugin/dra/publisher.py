@@ -55,9 +55,7 @@ class Publisher:
         self._busy_since: float | None = None
         self._resting = not self.may_write
         self._listed: Set[str] | None = None  # the cards and devices in the API server's slices, if that is known
-        self._left_at: dict[
-            str | None, float
-        ] = {}  # by card or device; under None, for those that this run has never listed
+        self._left_at: dict[str | None, float] = {}  # by card or device; under None, for all that were never listed
         self._allocated: tuple[float, dict[str, set[str]]] = float("-inf"), {}  # when asked; devices by claim
         self._wants_claims = False
         self._last_try: tuple[float, str | None] = float("-inf"), None  # at that list, and why it failed
@@ -114,10 +112,8 @@ class Publisher:
 
     def _card_of(self, name: str) -> str | None:
         cards = self._feedback.cards
-        verdict, on_demand = (
-            cards.verdicts.get(device_of(name)),
-            (c for c in cards.by_address.values() if name in c.slots),
-        )
+        verdict = cards.verdicts.get(device_of(name))
+        on_demand = (card for card in cards.by_address.values() if name in card.slots)
         return verdict.device.card if verdict else next((card.address for card in on_demand), None)
 
     async def keep_publishing(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Set
 from deviceplugin.api import reasons
 from deviceplugin.api.saved import Boot, Fault, Flapping
 from deviceplugin.config.schema import Timings
+from deviceplugin.tasks import backoff
 
 _STRIKES = 3
 _WINDOW = 600.0
@@ -50,4 +51,4 @@ def _advance(record: Flapping, faulty: bool, timings: Timings, now: float) -> No
 
 
 def _length(record: Flapping, timings: Timings) -> float:
-    return min(timings.hold_down * 2.0 ** (record.holds - 1), timings.hold_down_max)
+    return backoff(record.holds - 1, min(timings.hold_down, timings.hold_down_max), timings.hold_down_max)

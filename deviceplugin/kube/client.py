@@ -6,7 +6,7 @@ import random
 import ssl
 import time
 import urllib.request
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from http import HTTPStatus
 from typing import Any
 
@@ -64,6 +64,11 @@ def _errors() -> Iterator[None]:
         raise KubeError(f"no whole reply in {_DEADLINE:g} s") from None
 
 
+async def _answer(request: Awaitable[Any]) -> Any:
+    with _errors():
+        return await request
+
+
 def _connection() -> tuple[SingleConfig, Json]:
     """The pod's own credentials, and the settings of a transport for them."""
     config = KubeConfig.from_env().get()
@@ -98,30 +103,26 @@ class KubeClient:
 
     async def patch_node(self, patch: Json | None = None) -> Json:
         """Returns the whole Node. A right to read Nodes could not be confined to our own, but one to patch can."""
-        with _errors():
-            return dict(await self._client.patch(_Node.Status, self.node, patch or {}, dry_run=not patch))
+        return dict(await _answer(self._client.patch(_Node.Status, self.node, patch or {}, dry_run=not patch)))
 
     async def annotate_pod(self, namespace: str, name: str, annotations: dict[str, str]) -> None:
         """Through its status, a right that cannot change what the pod runs."""
-        with _errors():
-            await self._client.patch(_Pod.Status, name, {"metadata": {"annotations": annotations}}, namespace=namespace)
+        await _answer(
+            self._client.patch(_Pod.Status, name, {"metadata": {"annotations": annotations}}, namespace=namespace)
+        )
 
     async def pod(self, namespace: str, name: str) -> Json:
         """By a patch that changes nothing, as for the Node, so that the right can be confined to our node's VMs."""
-        with _errors():
-            return dict(await self._client.patch(_Pod.Status, name, {}, namespace=namespace, dry_run=True))
+        return dict(await _answer(self._client.patch(_Pod.Status, name, {}, namespace=namespace, dry_run=True)))
 
     async def create_event(self, event: Json) -> None:
-        with _errors():
-            await self._client.create(_Event.from_dict(event))
+        await _answer(self._client.create(_Event.from_dict(event)))
 
     async def patch_event(self, namespace: str, name: str, patch: Json) -> None:
-        with _errors():
-            await self._client.patch(_Event, name, patch, namespace=namespace)
+        await _answer(self._client.patch(_Event, name, patch, namespace=namespace))
 
     async def claim(self, namespace: str, name: str) -> Json:
-        with _errors():
-            return dict(await self._client.get(_Claim, name, namespace=namespace))
+        return dict(await _answer(self._client.get(_Claim, name, namespace=namespace)))
 
     async def claims(self) -> AsyncIterator[Json]:
         """Of the whole cluster: the API server cannot select them by node."""
@@ -134,14 +135,10 @@ class KubeClient:
             return [dict(found) async for found in self._client.list(_Slice, fields=self._own(driver))]
 
     async def put_slice(self, wanted: Json, dry_run: bool = False) -> Json:
-        """One with a resourceVersion replaces, and any other is new."""
-        with _errors():
-            send = self._client.replace if "resourceVersion" in wanted["metadata"] else self._client.create
-            return dict(await send(_Slice.from_dict(wanted), dry_run=dry_run))
+        return await self._put(_Slice.from_dict(wanted), dry_run)
 
     async def delete_slice(self, name: str) -> None:
-        with _errors():
-            await self._client.delete(_Slice, name)
+        await _answer(self._client.delete(_Slice, name))
 
     async def slice_changes(self, driver: str) -> AsyncIterator[object]:
         """By anyone, for ever."""
@@ -178,14 +175,15 @@ class KubeClient:
                     yield (found := found if happened == "DELETED" else found | {name: dict(lease)})
 
     async def put_lease(self, wanted: Json) -> Json:
-        """As `put_slice`."""
-        with _errors():
-            send = self._client.replace if "resourceVersion" in wanted["metadata"] else self._client.create
-            return dict(await send(_Lease.from_dict(wanted)))
+        return await self._put(_Lease.from_dict(wanted))
 
     async def delete_lease(self, namespace: str, name: str) -> None:
-        with _errors():
-            await self._client.delete(_Lease, name, namespace=namespace)
+        await _answer(self._client.delete(_Lease, name, namespace=namespace))
+
+    async def _put(self, wanted: Any, dry_run: bool = False) -> Json:
+        """One with a resourceVersion replaces, and any other is new."""
+        send = self._client.replace if "resourceVersion" in wanted["metadata"] else self._client.create
+        return dict(await _answer(send(wanted, dry_run=dry_run)))
 
     def _own(self, driver: str) -> Json:
         return {"spec.nodeName": self.node, "spec.driver": driver}

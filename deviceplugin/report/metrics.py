@@ -1,5 +1,6 @@
 """Prometheus metrics. Series of devices are made from the cards at each scrape, and so go with them."""
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -212,20 +213,9 @@ class Metrics(Telemetry):
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         prometheus.ProcessCollector(registry=registry)
-        self._rpc = prometheus.Histogram(
-            "deviceplugin_rpc_duration_seconds",
-            "Time to answer.",
-            ["method"],
-            registry=registry,
-            buckets=_BUCKETS,
-        )
-        self._scan = prometheus.Histogram(
-            "deviceplugin_scan_duration_seconds",
-            "Time to scan.",
-            ["trigger"],
-            registry=registry,
-            buckets=_BUCKETS,
-        )
+        histogram = functools.partial(prometheus.Histogram, registry=registry, buckets=_BUCKETS)
+        self._rpc = histogram("deviceplugin_rpc_duration_seconds", "Time to answer.", ["method"])
+        self._scan = histogram("deviceplugin_scan_duration_seconds", "Time to scan.", ["trigger"])
         self._repairs = prometheus.Counter("deviceplugin_repairs", "Repair tries.", ["outcome"], registry=registry)
         self._steps = prometheus.Counter(
             "deviceplugin_steps", "Changes to the host.", ["writer", "step", "outcome"], registry=registry

@@ -31,7 +31,7 @@ def nvml_helper(state_dir: Path, purpose: str) -> Helper:
     return Helper("deviceplugin.host.nvml.helper", state_dir / f"nvml-{purpose}.lock")
 
 
-def messages(helper: Helper, mode: str, library: Path, gpus: Sequence[str], deadline: float) -> AsyncGenerator[Message]:
+def _ask(helper: Helper, mode: str, library: Path, gpus: Sequence[str], deadline: float) -> AsyncGenerator[Message]:
     return helper.answers([mode, str(library), *gpus], Message, deadline)
 
 
@@ -59,7 +59,7 @@ async def poll(
     while waiting and not problem:
         current = None
         try:
-            async with contextlib.aclosing(messages(helper, "poll", library, tuple(waiting), deadline)) as stream:
+            async with contextlib.aclosing(_ask(helper, "poll", library, tuple(waiting), deadline)) as stream:
                 async for message in stream:
                     current = message.gpu if isinstance(message, Begin) else None
                     if isinstance(message, Unusable):
@@ -168,7 +168,7 @@ class Listener:
     async def _listen(self, library: Path, gpus: list[str], use: NvmlUse) -> tuple[str, str | None]:
         """Returns why it ended, and the GPU to blame if there is one."""
         current = None
-        stream = messages(self.helper, "listen", library, gpus, use.deadline + _HEARTBEAT)
+        stream = _ask(self.helper, "listen", library, gpus, use.deadline + _HEARTBEAT)
         try:
             async with contextlib.aclosing(stream):
                 async for message in stream:

@@ -1,4 +1,4 @@
-"""Drives the writer. There is one at a time on a node, even across restarts."""
+"""Drives the writers. A lock keeps them to one at a time, for a node or for a card, even across restarts."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ class Answering(Protocol):
 
 def writer(state_dir: Path, lock: str = "repair.lock") -> Helper:
     """The lock keeps its name from release 0.1.0, whose repair may be stuck in the kernel still."""
-    return Helper("deviceplugin.host.writer", state_dir / lock)
+    return Helper(_MODULE, state_dir / lock)
 
 
 async def give(helper: Answering, order: steps.Order, deadline: float, on_write: Callable[[str], None]) -> Outcome:
@@ -54,7 +54,7 @@ async def give(helper: Answering, order: steps.Order, deadline: float, on_write:
 
 
 class Writers:
-    """Keeps one waiting. They never load NVML, so they hold no GPU open."""
+    """Keeps one started ahead of its order, because a pod waits for each. They never load NVML."""
 
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
