@@ -77,6 +77,13 @@ def test_iommufd_nodes_by_configuration(rig, mode, expected):
     assert nodes(rig.allocate(GB200, ["0008:01:00.0"])[0]) == expected
 
 
+def test_a_devices_own_node_is_given_by_a_pod_that_cannot_see_dev_iommu(rig):
+    presets.grace(rig.node)
+    (rig.node.paths.dev / "iommu").unlink()
+    rig.start()
+    assert nodes(rig.allocate(GB200, ["0008:01:00.0"])[0])[2:] == ["/dev/vfio/devices/vfio0"]
+
+
 def test_an_egm_node_goes_only_with_all_of_its_gpus(rig):
     presets.grace(rig.node)
     rig.start()

@@ -3,7 +3,11 @@ import subprocess
 import sys
 import tracemalloc
 
+import pytest
+
+from deviceplugin.host import file_events
 from deviceplugin.host.file_events import FileEvents
+from deviceplugin.tasks import Prompt, within
 from tests.rig import PATIENCE
 
 # The burst is whole before the watcher sees any of it, as for a daemon that was kept off the CPU.
@@ -43,3 +47,25 @@ def test_a_burst_is_not_kept_in_memory_and_hides_no_later_event(tmp_path):
     )
     command = [sys.executable, "-c", program, tmp_path / "busy", tmp_path / "quiet"]
     assert int(subprocess.check_output(command, timeout=PATIENCE)) < 1 << 20  # the raw records are half of that
+
+
+@pytest.mark.parametrize("watch", [file_events._Watch, file_events._PortableWatch])
+def test_a_watch_follows_a_directory_that_is_made_anew(tmp_path, monkeypatch, watch):
+    monkeypatch.setattr(file_events, "_Watch", watch)
+    directory = tmp_path / "watched"
+
+    async def story():
+        events, prompted = FileEvents(), Prompt()
+        events.watch(directory, prompted.set)
+        events.maintain()
+        for number in range(2):
+            directory.mkdir()
+            events.maintain()
+            await within(prompted.sleep(None), PATIENCE)  # for what it may have missed
+            (directory / "entry").touch()
+            await within(prompted.sleep(None), PATIENCE)
+            directory.rename(tmp_path / f"old-{number}")
+        events.maintain()
+        return events.source_state.state
+
+    assert asyncio.run(story()) == "working"

@@ -66,6 +66,12 @@ def test_pci_ids_gives_nvidias_devices_and_no_others(devices, newline, noise):
     assert all(len(key) == 4 for key in pci_ids.parse(b"10de  N\n\t" + noise))
 
 
+@pytest.mark.parametrize("before", ["", "\ufeff", "\ufeff# a comment\n", "10dd  Other\n\t0001  Not ours\n"])
+def test_nvidias_part_of_pci_ids_is_found_wherever_it_begins(before):
+    assert pci_ids.parse(f"{before}10DE  NVIDIA\n\t1eb8  Tésla\n10df  After\n".encode()) == {"1eb8": "Tésla"}
+    assert pci_ids.parse(f"{before}10df  After\n\t1eb8  Not ours\n".encode()) == {}
+
+
 @given(st.text(min_size=1))
 def test_any_name_becomes_one_that_the_kubelet_takes(text):
     for name in (

@@ -41,9 +41,10 @@ class NodeFinder:
         for node in nodes:
             if not exists(dev + node.removeprefix("/dev")):
                 raise NotReady(checks.no_node(device.id, node))
-        if mode != "group" and exists(f"{dev}/iommu"):  # a device's own node is of use only with this one
-            nodes.append("/dev/iommu")
-            if (own := sysfs.vfio_cdev(directory)) and exists(f"{dev}/vfio/devices/{own}"):
+        if mode != "group":
+            if exists(f"{dev}/iommu"):
+                nodes.append("/dev/iommu")
+            if exists(f"{dev}/vfio/devices") and exists(f"{dev}/vfio/devices/{(own := sysfs.vfio_cdev(directory))}"):
                 nodes.append(f"/dev/vfio/devices/{own}")
         return nodes
 

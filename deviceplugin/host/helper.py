@@ -76,6 +76,7 @@ class Child:
             raise HelperError(f"gave no answer in {deadline:g} s") from None
         except msgspec.DecodeError:
             raise HelperError("ended in the middle of an answer") from None
+        await self.wait()  # for its status, and its last words
         raise EOFError
 
     async def wait(self) -> None:
@@ -153,10 +154,9 @@ class Helper:
             for lock in locks:
                 os.close(lock)
         try:
-            while True:
-                yield await child.answer(kind, deadline)
-        except EOFError:
-            await child.wait()
+            with contextlib.suppress(EOFError):
+                while True:
+                    yield await child.answer(kind, deadline)
         finally:
             child.end()
             if child.complaint != self._complaint:
