@@ -85,8 +85,9 @@ class NvmlService:
         self._polling.switch_to(use)
         # Listening holds a GPU open, so only those with vGPUs to protect are held.
         guarded = cards if gpus and not log_readable and node.config.nvml == "on" else ()
-        hosts = {device.gpu for card in guarded if (device := next(card.working(), None))}
-        self._listening.switch_to(use._replace(gpus=tuple(gpu for gpu in gpus if gpu in hosts)))
+        if guarded or self._listening.use:
+            hosts = {device.gpu for card in guarded if (device := next(card.working(), None))}
+            self._listening.switch_to(use._replace(gpus=tuple(gpu for gpu in gpus if gpu in hosts)))
 
     async def released(self, *others: Helper) -> bool:
         """Waits for its helpers, and these others, to end. False if one is stuck."""

@@ -137,8 +137,8 @@ class Assignments:
     def release(self, names: Iterable[ListedAs]) -> None:
         """These are free, so the containers that had them have ended and freed their other devices."""
         names = set(names)
-        if entries := list(filter(None, map(self._live_entry, self._by_name.keys() & names))):
-            ended = {(entry.pod_uid, entry.container) for entry in entries}
+        if not self._by_name.keys().isdisjoint(names):
+            ended = {(entry.pod_uid, entry.container) for name in names if (entry := self._live_entry(name))}
             stale = [entry for entry in self._entries if (entry.pod_uid, entry.container) in ended]
             self._released.update(entry.key for entry in stale)
             names.update((entry.resource, entry.device_id) for entry in stale)

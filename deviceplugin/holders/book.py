@@ -81,9 +81,9 @@ class HolderBook:
     def assignments_of(self, device_id: str) -> list[Assignment]:
         return [found for name in self._names.get(device_id, ()) if (found := self.kubelet.of(name))]
 
-    def gave(self, names: Mapping[str, ListedAs]) -> None:
-        """Through the device plugin. `names` are by device."""
-        for key, name in names.items():
+    def gave(self, names: Mapping[ListedAs, str]) -> None:
+        """Through the device plugin. `names` have their devices."""
+        for name, key in names.items():
             self.kubelet.allocated(name)
             self._names[key] = [name]
 

@@ -44,7 +44,7 @@ class Container:
             self._verdicts = sorted(map(listed.__getitem__, dict.fromkeys(self._listed_ids)), key=_DEVICE_ID)
         except KeyError as unknown:
             raise UnknownDevice(f"{self._resource} has no device {unknown.args[0][:80]!r} on this node") from None
-        self._names = {verdict.device.id: (self._resource, verdict.listed_id) for verdict in self._verdicts}
+        self._names = {(self._resource, verdict.listed_id): verdict.device.id for verdict in self._verdicts}
 
     def wants(self, cards: Cards) -> Sequence[Verdict]:
         if cards is not self._cards:
@@ -63,7 +63,7 @@ class Container:
         self.value, self.device_nodes = ",".join(nodes), dict.fromkeys(chain(*nodes.values()))
 
     def give_back(self, book: HolderBook) -> None:
-        book.took_back(dict(zip(self._names.values(), self._names, strict=True)))
+        book.took_back(self._names)
 
 
 class Allocator:

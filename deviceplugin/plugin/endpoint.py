@@ -101,8 +101,7 @@ class Endpoint:
         """One registration, from binding a socket to the reason it ended."""
         path = self._plugin_dir / sockets.fresh_name(self.resource)
         servicer = Servicer(self.resource, self.feed, self._allocator, self._telemetry, self.prompt)
-        server = grpc.aio.server(options=_SERVER_OPTIONS)
-        rpc.add_DevicePluginServicer_to_server(servicer, server)
+        server = grpc.aio.server(handlers=[servicer.handler()], options=_SERVER_OPTIONS)
         try:
             server.add_insecure_port(f"unix:{path}")
             # First, because the kubelet dials back within Register. Cancelling a start crashes gRPC's task.
@@ -114,6 +113,7 @@ class Endpoint:
                 registration.cancel()
         finally:
             files.remove(path)
+            servicer.log_allocations()
             await asyncio.shield(server.stop(None))
 
     async def _register(self, socket_name: str) -> float:

@@ -1,5 +1,6 @@
 """When to stay away from NVML. Any user of it makes `sriov-manage` fail, be that the GPU Operator's or anyone's."""
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,8 +24,8 @@ _ENABLING_TAKES = 120.0  # from the installation until sriov-manage has begun
 
 def validations(driver_root: Path) -> Path | None:
     """The Operator's directory: beside its own driver root, or under the node's root."""
-    places = (driver_root.parent / "validations", driver_root / "run/nvidia/validations")
-    return next((place for place in places if exists(place)), None)
+    places = (os.path.join(os.path.dirname(driver_root), "validations"), f"{driver_root}/run/nvidia/validations")
+    return next((Path(place) for place in places if exists(place)), None)
 
 
 class OperatorWatch:
