@@ -61,8 +61,7 @@ class KernelLog:
                 self._read_syslog(Syslog())
             return
         self.source_state = SourceState("kernel-log", "working")
-        with contextlib.suppress(PermissionError):  # a regular file cannot be polled; file events cover it
-            asyncio.get_running_loop().add_reader(self._descriptor, self.drain)
+        self._await_records()
         backlog = self._read(_MAX_BACKLOG)
         if self.readable:
             self._on_records(backlog, True)
@@ -72,6 +71,12 @@ class KernelLog:
             self._read_syslog(self._syslog)
         elif records := self._read(_BATCH):
             self._on_records(records, False)
+
+    def _await_records(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+            with contextlib.suppress(PermissionError):  # a regular file cannot be polled; file events cover it
+                asyncio.get_running_loop().add_reader(self._descriptor, self.drain)
 
     def _read_syslog(self, syslog: Syslog) -> None:
         is_backlog = syslog is not self._syslog
@@ -94,6 +99,8 @@ class KernelLog:
                 break
             except BrokenPipeError:
                 _log.warning("the kernel log overran; some records were lost")
+                # An overrun polls as an error, and uvloop drops such a reader once this call has returned.
+                asyncio.get_running_loop().call_soon(self._await_records)
                 continue
             except OSError as error:
                 asyncio.get_running_loop().remove_reader(self._descriptor)

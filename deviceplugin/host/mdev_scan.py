@@ -11,7 +11,7 @@ from deviceplugin.host import sysfs
 from deviceplugin.host.attributes import Attributes, trouble_from
 from deviceplugin.host.guard import Guard
 from deviceplugin.host.paths import HostPaths
-from deviceplugin.host.pci_scan import PciScanner, has_instance
+from deviceplugin.host.pci_scan import INSTANCE, PciScanner
 from deviceplugin.host.snapshot import Mdev
 
 
@@ -66,7 +66,7 @@ class MdevScanner:
             except OSError:
                 found.update(own)
             else:
-                found.update([uuid for uuid in own if has_instance(uuid, directory)])
+                found.update([uuid for uuid in own if os.access(uuid + INSTANCE, os.F_OK, dir_fd=directory)])
                 os.close(directory)
         return found
 

@@ -18,6 +18,7 @@ from deviceplugin.host.vgpu_types import TypeList
 from deviceplugin.host.vitals import read_bars
 
 NVIDIA_VENDOR = "10de"
+INSTANCE = "/nvidia/gpu_instance_id"  # of MIG, below a vGPU. The driver can add the file at any time
 _BRIDGE_CLASSES = ("0600", "0604")
 # Link width, error counters and the NUMA node never withdraw a device, and they are most of its reads.
 _DETAILS_EVERY = 5
@@ -75,7 +76,7 @@ class PciScanner:
             return False
         directory, gpu = f"{self._devices}/{vf.address}", vf.physfn or ""
         try:
-            if vf.address not in bound[vf.driver or ""] or (vf.vgpu_type and has_instance(directory)):
+            if vf.address not in bound[vf.driver or ""] or (vf.vgpu_type and os.access(directory + INSTANCE, os.F_OK)):
                 return False
             if numa_due and Attributes(self._guard, directory, gpu).optional_number("numa_node", vf.numa) != vf.numa:
                 return False
@@ -276,8 +277,3 @@ class PciScanner:
         for card, vfs in by_card.items():
             self._type_lists[card].read_if_needed(vfs, due)
         self.creatable_types = {card: listed.names for card, listed in self._type_lists.items()}
-
-
-def has_instance(directory: str, within: int | None = None) -> bool:
-    """A hint that a vGPU's MIG instance is worth reading. The driver can add the file at any time."""
-    return os.access(f"{directory}/nvidia/gpu_instance_id", os.F_OK, dir_fd=within)

@@ -151,6 +151,18 @@ def test_an_xid_counts_from_the_kernel_and_not_from_user_space(rig):
     rig.expect_reasons(MDEV)
 
 
+def test_after_an_overrun_of_the_log_an_xid_still_needs_no_periodic_check(rig):
+    guest.create_mdev(MDEV)
+    eventually(lambda: rig.kubelet.healthy(T4_1Q), {MDEV})
+    os.kill(rig.daemon.pid, signal.SIGSTOP)
+    for _ in range(3000):
+        Path("/dev/kmsg").write_text(f"<7>{'noise ' * 150}\n")
+    os.kill(rig.daemon.pid, signal.SIGCONT)
+    eventually(lambda: rig.daemon.logs("the kernel log overran"), every=0.2)
+    guest.kernel_says("NVRM: Xid (PCI:0000:03:00): 109, CTX SWITCH TIMEOUT")
+    rig.expect_reasons(MDEV, "xid-warning")
+
+
 def test_an_aer_error_that_the_kernel_recovers_from_only_warns(rig):
     guest.inject_aer("POISON_TLP")
     eventually(lambda: "aer-recovered" in rig.reasons(ALONE))
