@@ -212,6 +212,24 @@ def test_a_manager_in_trouble_delays_no_list_and_disturbs_no_vm(board, trouble):
     assert running in board.active() and board.calls("deactivate") == []
 
 
+@pytest.mark.parametrize("is_named", [True, False], ids=["named by the firmware", "not named"])
+def test_a_board_is_not_overlooked_among_more_gpus_of_another_model(rig, built_fabric, is_named):
+    board, others = Hgx(rig, built_fabric, tables.B200), [f"0000:{0xE0 + n:02x}:00.0" for n in range(9)]
+    rig.node.plug(*map(presets.card, others))
+    if not is_named:
+        board.name_in_firmware({})
+        for module, address in board.modules.items():
+            board.set(f"bus-{module}", f"0000{address.upper()}")
+    board.set("away")
+    board.start(state="reduced")
+    assert "no NVLink partition can be" in board.refusal(board.gpus(2))
+    if is_named:
+        assert rig.allocate(T4, others[:2])
+    board.set("away", False)
+    board.source("working")
+    assert {board.run("vm", 4)} == board.active() and rig.allocate(T4, others[2:4])
+
+
 def test_the_switches_are_neither_offered_nor_provisioned_away(board):
     board.rig.node.plug(presets.card("0000:09:00.0", "22a3", pci_class="068000"))
     board.start(more="provision: on\ncards: [{match: {pciId: 22a3}, use: passthrough}]")

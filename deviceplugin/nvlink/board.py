@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from deviceplugin.api.saved import Partition
+from deviceplugin.api.saved import KnownCard, Partition
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.observations import Fabric
 from deviceplugin.host.fabric.messages import Answer
@@ -28,16 +28,16 @@ class Board(NamedTuple):
 
 def board_of(partitions: Sequence[Partition], said: Answer, cards: Cards) -> Board:
     known = {key: card.known for key, card in cards.by_address.items() if card.known}
-    # A PCIe card says that it is module 1, so only the model of which the node has the most is asked.
-    models = Counter(card.pci_id for card in known.values() if card.pci_class.startswith("03")).most_common(1)
-    alike = {key: card.identity for key, card in known.items() if card.pci_id in dict(models)}
     by_uuid = {card.shown_identity.uuid: key for key, card in known.items() if card.shown_identity.uuid}
     claims = {
         "Fabric Manager": [*said.addresses.items(), *((m, by_uuid[u]) for m, u in said.uuids.items() if u in by_uuid)],
-        "NVML": [(int(own.module_id or 0), key) for key, own in alike.items() if (own.module_id or "").isdecimal()],
         "the firmware": list(said.in_firmware.items()),
         "nvlink.modules": [(module, str(key)) for module, key in enumerate(cards.config.nvlink.modules, 1)],
     }
+    named = {known[key].pci_id for pairs in claims.values() for _, key in pairs if key in known}
+    in_nvml = [(int(own), key) for key, card in known.items() if (own := card.identity.module_id or "").isdecimal()]
+    named |= {known[key].pci_id for module, key in in_nvml if module > 1}  # a PCIe card says that it is module 1
+    claims["NVML"] = [(module, key) for module, key in in_nvml if known[key].pci_id in named]
     problem, modules = next(_disagreements(claims), ""), {m for own in partitions for m in own.modules}
     addresses = (
         {} if problem else {m: key for pairs in claims.values() for m, key in pairs if m in modules and key in known}
@@ -49,8 +49,15 @@ def board_of(partitions: Sequence[Partition], said: Answer, cards: Cards) -> Boa
         )
     whole = (own for own in partitions if own.modules <= addresses.keys() and not own.is_dropped)
     usable = {frozenset(addresses[module] for module in own.modules): own for own in whole}
-    gpus = frozenset(addresses.values()).union(alike if unknown or not modules else ())
+    gpus = frozenset(addresses.values()).union(_may_be_on_board(known, named) if unknown or not modules else ())
     return Board(partitions, addresses, gpus, usable, problem)
+
+
+def _may_be_on_board(known: Mapping[str, KnownCard], named: Set[str]) -> list[str]:
+    """The GPUs of the models that a source has `named`. Until one has, those of any model that the node has twice."""
+    counts = Counter(card.pci_id for card in known.values() if card.pci_class.startswith("03"))
+    models = named or {model for model, count in counts.items() if count > 1} or counts
+    return [key for key, card in known.items() if card.pci_id in models]
 
 
 def _disagreements(claims: Mapping[str, Sequence[tuple[int, str]]]) -> Iterator[str]:
