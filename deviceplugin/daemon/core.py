@@ -210,7 +210,7 @@ class Daemon:
             self.state.last_good_config = self._config.good_text
         if self._cluster:
             self._cluster.configured(self._config.problem)
-        self._store.save_if_needed()
+        self._store.save_soon()
         self._endpoints.prompt()
         if not self._admin.is_listening():
             with contextlib.suppress(OSError):  # the store says why

@@ -64,11 +64,6 @@ class Store:
     def save_soon(self) -> None:
         self._prompted.set()
 
-    def save_if_needed(self) -> None:
-        """As `save_soon`, for a caller that can spare the time to look."""
-        if self.problem or self._unsaved():
-            self.save_soon()
-
     async def keep_saved(self) -> None:
         """Runs beside the daemon's loop, so that a slow disk delays no list."""
         while True:
