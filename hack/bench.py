@@ -36,7 +36,7 @@ from tests.rig import T4, T4_1Q, eventually, free_port
 
 OURS = f"{shlex.quote(sys.executable)} -m deviceplugin run --root {{root}} --plugin-dir {{plugin_dir}}"
 GPUS, OTHER_FUNCTIONS, VGPUS_PER_GPU = 8, 300, 32
-STARTS, ALLOCATES, REMOVALS, PREFERENCES = 5, 500, 15, 21
+STARTS, ALLOCATES, REMOVALS, PREFERENCES, PAIRS = 5, 500, 15, 21, 9
 L40S_1Q, L40S_1Q_TYPE = "nvidia.com/NVIDIA_L40S-1Q", 1147
 IDLE_CPU, GPU_REMOVAL, ALLOCATE = "idle CPU, % of one core", "a passthrough GPU's removal, ms", "Allocate, ms"
 START, MEMORY, REMOVAL = "start to complete first lists, ms", "resident memory, MiB", "removal to updated list, ms"
@@ -361,15 +361,22 @@ def side_by_side(benches: Sequence[Bench], idle: float) -> dict[str, list[float]
         with bench.running() as (_, took):
             return took
 
+    def allocate() -> list[float]:
+        with contextlib.ExitStack() as stack:
+            for bench in benches:
+                stack.enter_context(bench.running())
+            time.sleep(_SETTLE)
+            return in_turn(100, lambda bench, n: bench.allocate(range(20 * n, 20 * n + 20)))
+
     figures = {START: in_turn(3 * STARTS, start)}
     with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
         pids = [stack.enter_context(bench.running())[0] for bench in benches]
         rests = list(pool.map(lambda bench, pid: bench.at_rest(pid, idle), benches, pids))
-        return figures | {
-            **{row: [rest[row] for rest in rests] for row in (IDLE_CPU, MEMORY)},
-            REMOVAL: in_turn(2 * REMOVALS, lambda bench, n: bench.removal(bench.resource, range(n, n + 1))),
-            ALLOCATE: in_turn(100, lambda bench, n: bench.allocate(range(20 * n, 20 * n + 20))),
-        }
+        figures |= {row: [rest[row] for rest in rests] for row in (IDLE_CPU, MEMORY)}
+        figures[REMOVAL] = in_turn(2 * REMOVALS, lambda bench, n: bench.removal(bench.resource, range(n, n + 1)))
+    # The ratio differs from one pair of processes to the next, so more calls to one pair would not steady it.
+    pairs = sorted((allocate() for _ in range(PAIRS)), key=lambda pair: pair[0] / pair[1])
+    return figures | {ALLOCATE: pairs[PAIRS // 2]}
 
 
 def compare(commit: str, sizes: Sequence[int], idle: float, bench_with: Callable[..., Any]) -> None:
