@@ -230,6 +230,16 @@ def test_a_board_is_not_overlooked_among_more_gpus_of_another_model(rig, built_f
     assert {board.run("vm", 4)} == board.active() and rig.allocate(T4, others[2:4])
 
 
+def test_a_switch_that_turns_up_late_counts_before_the_next_poll(board):
+    (rig := board.rig).node.remove(SWITCH)
+    rig.start(config="nvlink: {partitions: on}\ntimings: {kubeletWarmUp: 0, fabricPoll: 5m}")
+    eventually(lambda: rig.source("fabric-manager").detail, "this node has no NVSwitch")
+    rig.node.rescan()
+    rig.daemon.more_checks(2)
+    rig.allocate(H100, board.gpus(1))
+    assert board.active() == {1}
+
+
 def test_the_switches_are_neither_offered_nor_provisioned_away(board):
     board.rig.node.plug(presets.card("0000:09:00.0", "22a3", pci_class="068000"))
     board.start(more="provision: on\ncards: [{match: {pciId: 22a3}, use: passthrough}]")

@@ -82,6 +82,8 @@ class Partitions:
     def wishes(self, cards: Cards) -> list[Observation]:
         if (basis := (cards, self._answer, self._boot.partitions)) == self._basis:
             return []
+        if any(card.known and card.known.pci_class == NVSWITCH_CLASS for card in cards.by_address.values()):
+            self._has_fabric = True
         is_reconfigured = self._config != cards.config.nvlink
         self._basis, self._config, is_off = basis, cards.config.nvlink, cards.config.nvlink.partitions == "off"
         self._board = board_of(() if is_off else self._boot.partitions, self._answer, cards)
@@ -194,12 +196,9 @@ class Partitions:
 
     async def _list(self) -> bool:
         """Returns whether the board is now as Fabric Manager has it."""
-        known = (card.known for card in self._feedback.cards.by_address.values())
-        self._has_fabric = bool(
-            self._has_fabric
-            or any(card and card.pci_class == NVSWITCH_CLASS for card in known)
-            or await asyncio.to_thread(signs.has_switch_bridge, self._settings.paths)
-        )
+        if not self._has_fabric:
+            has_bridge = await asyncio.to_thread(signs.has_switch_bridge, self._settings.paths)
+            self._has_fabric = has_bridge or bool(self._has_fabric)  # a pass may have seen a switch meanwhile
         if self._has_fabric:
             await self._call()
         return self._is_listed
