@@ -13,13 +13,17 @@ from deviceplugin.config.schema import ConfigError
 from deviceplugin.sim import fabric as tables
 from deviceplugin.sim import faults, presets
 from deviceplugin.sim.fabric import FakeFabric
-from deviceplugin.sim.hardware import NVIDIA, VFIO
+from deviceplugin.sim.hardware import NVIDIA, VFIO, Part
 from deviceplugin.sim.tree import write
 from tests.provisioning_rig import reaches
 from tests.rig import H100, T4, eventually
 
 GPUS = [f"0000:{bus:02x}:00.0" for bus in (0x1B, 0x43, 0x52, 0x61, 0x9D, 0xC3, 0xD1, 0xDF)]
 SWITCH, CHANGES = "0000:08:00.0", ("activate", "deactivate", "restore")
+B200 = "nvidia.com/GB100_B200"
+# No bridge's product data was at hand: the one word is all that NVIDIA's own scripts look for.
+BRIDGE = Part(SWITCH, "1021", "020700", "15b3", driver=None, vpd="SMDL=SW_MNG")
+NIC = Part("0000:07:00.0", "1021", "020700", "15b3", driver="mlx5_core", vpd="ConnectX-7")
 
 
 class Hgx(FakeFabric):
@@ -29,9 +33,10 @@ class Hgx(FakeFabric):
         super().__init__(rig.node, table)
         shutil.copy(library, self.library)
         self.rig, self.table, self.modules = rig, table, dict(enumerate(random.Random(seed).sample(GPUS, 8), 1))
-        rig.node.plug(*(presets.card(address, "2330") for address in GPUS))
+        self.resource, pci_id = (B200, "2901") if table is tables.B200 else (H100, "2330")
+        rig.node.plug(*(presets.card(address, pci_id) for address in GPUS))
         if table is tables.B200:
-            write(rig.node.paths.sys / "class/infiniband/mlx5_0/device/vpd", b"\x82\x10\0SMDL=SW_MNG")
+            rig.node.plug(NIC, BRIDGE)
         else:
             rig.node.plug(presets.card(SWITCH, "22a3", pci_class="068000", driver="nvidia-nvswitch"))
         self.name_in_firmware(self.modules)
@@ -49,7 +54,7 @@ class Hgx(FakeFabric):
 
     def run(self, vm, wanted):
         """Returns the partition that the VM got."""
-        (given,) = self.rig.kubelet.admit(f"virt-launcher-{vm}-x7k2p", {H100: wanted})
+        (given,) = self.rig.kubelet.admit(f"virt-launcher-{vm}-x7k2p", {self.resource: wanted})
         return next(key for key in self.table if self.gpus(key) == sorted(given.ids))
 
     def end(self, vm):
@@ -57,7 +62,7 @@ class Hgx(FakeFabric):
 
     def refusal(self, gpus):
         with pytest.raises(grpc.RpcError) as refused:
-            self.rig.allocate(H100, gpus)
+            self.rig.allocate(self.resource, gpus)
         return refused.value.details()
 
     def more_rounds(self):
@@ -77,7 +82,7 @@ def test_small_vms_fill_a_board_in_any_order_and_prefer_changes_nothing(rig, bui
         assert [len(table[board.run(f"vm{place}", size)]) for place, size in enumerate(sizes)] == list(sizes)
         for place in range(4):
             board.end(f"vm{place}")
-    assert rig.allocate(H100, GPUS[:3]) and board.calls(*CHANGES) == []
+    assert rig.allocate(board.resource, GPUS[:3]) and board.calls(*CHANGES) == []
 
 
 @pytest.mark.parametrize(("table", "is_old"), [(tables.H100, True), (tables.B200, False)], ids=["old H100", "B200"])
@@ -230,14 +235,46 @@ def test_a_board_is_not_overlooked_among_more_gpus_of_another_model(rig, built_f
     assert {board.run("vm", 4)} == board.active() and rig.allocate(T4, others[2:4])
 
 
-def test_a_switch_that_turns_up_late_counts_before_the_next_poll(board):
-    (rig := board.rig).node.remove(SWITCH)
+@pytest.mark.parametrize("table", [tables.H100, tables.B200], ids=["a switch", "a bridge"])
+def test_a_fabric_that_turns_up_late_counts_before_the_next_poll(rig, built_fabric, table):
+    board = Hgx(rig, built_fabric, table)
+    rig.node.remove(SWITCH)
     rig.start(config="nvlink: {partitions: on}\ntimings: {kubeletWarmUp: 0, fabricPoll: 5m}")
     eventually(lambda: rig.source("fabric-manager").detail, "this node has no NVSwitch")
     rig.node.rescan()
     rig.daemon.more_checks(2)
-    rig.allocate(H100, board.gpus(1))
-    assert board.active() == {1}
+    rig.allocate(board.resource, board.gpus(2))
+    assert board.active() == {2}
+
+
+def spoil_product_data(node, part):
+    """A link to itself gives an error that is not absence, as a ConnectX's timeout does."""
+    (file := node.directory(part.address) / "vpd").unlink()
+    file.symlink_to("vpd")
+    return file
+
+
+@pytest.mark.parametrize("part", [BRIDGE, NIC], ids=["the bridge", "only a NIC"])
+def test_a_connectx_that_cannot_be_read_may_be_the_bridge(rig, built_fabric, part):
+    board = Hgx(rig, built_fabric, tables.B200)
+    rig.node.remove(NIC.address if part is BRIDGE else BRIDGE.address)
+    file = spoil_product_data(rig.node, part)
+    doubt = f"{part.address} leads to NVSwitches"
+    assert doubt in board.start(state="reduced") and doubt in board.refusal(board.gpus(2))
+    assert doubt in " ".join(rig.cli("doctor").stdout.split())
+    assert rig.allocate(B200, board.gpus(3)[:1])
+    file.unlink()
+    write(file, part.vpd)
+    rig.allocate(B200, board.gpus(2))
+    assert board.active() == ({2} if part is BRIDGE else set())
+    board.source("working" if part is BRIDGE else "idle")
+
+
+def test_an_unreadable_nic_does_not_hide_the_bridge(rig, built_fabric):
+    board = Hgx(rig, built_fabric, tables.B200)
+    spoil_product_data(rig.node, NIC)
+    board.start()
+    assert {board.run("vm", 4)} == board.active()
 
 
 def test_the_switches_are_neither_offered_nor_provisioned_away(board):
@@ -248,6 +285,8 @@ def test_the_switches_are_neither_offered_nor_provisioned_away(board):
 
 
 def test_a_node_without_a_fabric_is_not_concerned(mixed):
+    mixed.node.plug(NIC)
+    spoil_product_data(mixed.node, NIC)
     mixed.start(config="nvlink: {partitions: on}")
     assert len(mixed.kubelet.admit("vm", {T4: 2})[0].ids) == 2
     assert mixed.source("fabric-manager").state == "idle"

@@ -8,7 +8,7 @@ from deviceplugin.doctor.survey import Survey
 from deviceplugin.host.fabric import signs
 from deviceplugin.host.snapshot import NVSWITCH_CLASS
 from deviceplugin.host.sysfs import is_vfio_driver
-from deviceplugin.text import some
+from deviceplugin.text import cause, some
 
 _CHECK = "fabric-manager"
 _SET_THE_MODE = "Set FABRIC_MODE=1 and FABRIC_MODE_RESTART=1, and restart Fabric Manager while no VM has a GPU."
@@ -17,8 +17,12 @@ _SET_THE_MODE = "Set FABRIC_MODE=1 and FABRIC_MODE_RESTART=1, and restart Fabric
 def check_fabric(survey: Survey) -> Iterator[Result]:
     paths, source = survey.settings.paths, survey.source(_CHECK)
     switches = [own for own in survey.snapshot.functions.values() if own.pci_class == NVSWITCH_CLASS]
-    if not (switches or signs.has_switch_bridge(paths)):
-        yield Result(_CHECK, "ok", "not needed: this node has no NVSwitch, and no bridge to one")
+    try:
+        if not (switches or signs.has_switch_bridge(paths, signs.possible_bridges(survey.snapshot))):
+            yield Result(_CHECK, "ok", "not needed: this node has no NVSwitch, and no bridge to one")
+            return
+    except OSError as error:
+        yield unknown(_CHECK, cause(error))
         return
     if taken := [own.address for own in switches if is_vfio_driver(own.driver)]:
         evidence = f"the NVSwitches {some(taken)} are on a VFIO driver, so the host's Fabric Manager cannot use them"

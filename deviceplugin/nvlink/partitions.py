@@ -26,7 +26,7 @@ from deviceplugin.host.snapshot import NVSWITCH_CLASS
 from deviceplugin.logs import fields
 from deviceplugin.nvlink.board import Board, as_fabric, board_of, choose
 from deviceplugin.tasks import Prompt, backoff
-from deviceplugin.text import some
+from deviceplugin.text import cause, some
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,8 @@ class Partitions:
         self._feedback = feedback
         self._turn = asyncio.Lock()
         self._prompted = Prompt()
-        self._has_fabric: bool | None = None
+        self._has_switches = False
+        self._possible_bridges = self._not_bridges = frozenset[str]()
         self._answer = Answer()  # the last that had a list
         self._problem = ""  # of the last call
         self._is_listed = False  # by the last call
@@ -59,11 +60,16 @@ class Partitions:
         return self._feedback.cards.config.nvlink.partitions
 
     @property
+    def _has_fabric(self) -> bool | None:
+        """None while a PCI function that could lead to switches has not been ruled out."""
+        return self._has_switches or (False if self._possible_bridges <= self._not_bridges else None)
+
+    @property
     def source_state(self) -> SourceState:
         if self._mode == "off":
             return SourceState(SOURCE, "off")
-        if not self._has_fabric:
-            return SourceState(SOURCE, "idle", "this node has no NVSwitch" * (self._has_fabric is False))
+        if self._has_fabric is False:
+            return SourceState(SOURCE, "idle", "this node has no NVSwitch")
         problem = self._problem or self._board.problem
         return SourceState(SOURCE, "reduced" if problem else "working" if self._is_listed else "idle", problem)
 
@@ -82,12 +88,14 @@ class Partitions:
     def wishes(self, cards: Cards) -> list[Observation]:
         if (basis := (cards, self._answer, self._boot.partitions)) == self._basis:
             return []
+        had_fabric, self._possible_bridges = self._has_fabric, signs.possible_bridges(cards.snapshot)
+        self._not_bridges &= self._possible_bridges
         if any(card.known and card.known.pci_class == NVSWITCH_CLASS for card in cards.by_address.values()):
-            self._has_fabric = True
-        is_reconfigured = self._config != cards.config.nvlink
+            self._has_switches = True
+        is_news = (self._config, had_fabric) != (cards.config.nvlink, self._has_fabric)
         self._basis, self._config, is_off = basis, cards.config.nvlink, cards.config.nvlink.partitions == "off"
         self._board = board_of(() if is_off else self._boot.partitions, self._answer, cards)
-        if is_reconfigured or (self._is_listed and not self._problem and any(self._differences(cards))):
+        if is_news or (self._is_listed and not self._problem and any(self._differences(cards))):
             self._prompted.set()
         said, self._said = self._said, as_fabric(self._board, self._answer.links)
         return [] if self._said == said else [self._said]
@@ -175,7 +183,7 @@ class Partitions:
 
     async def _activate(self, wanted: frozenset[str]) -> None:
         is_listed, board, cards = await self._list(), self._board, self._feedback.cards
-        if not (self._has_fabric and (gpus := wanted & board.gpus)):
+        if self._has_fabric is False or not (gpus := wanted & board.gpus):
             return
         if not (is_listed and gpus <= set(board.addresses.values())):
             if self._can_do_without(gpus):
@@ -196,11 +204,19 @@ class Partitions:
 
     async def _list(self) -> bool:
         """Returns whether the board is now as Fabric Manager has it."""
-        if not self._has_fabric:
-            has_bridge = await asyncio.to_thread(signs.has_switch_bridge, self._settings.paths)
-            self._has_fabric = has_bridge or bool(self._has_fabric)  # a pass may have seen a switch meanwhile
+        try:
+            while self._has_fabric is None:
+                unseen = self._possible_bridges - self._not_bridges
+                if await asyncio.to_thread(signs.has_switch_bridge, self._settings.paths, unseen):
+                    self._has_switches = True
+                self._not_bridges |= unseen
+        except OSError as error:
+            self._problem = cause(error)
+            return False
         if self._has_fabric:
             await self._call()
+        else:
+            self._problem = ""
         return self._is_listed
 
     async def _change(self, ended: Sequence[Partition], begun: Sequence[Partition]) -> None:

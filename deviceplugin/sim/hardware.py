@@ -21,6 +21,7 @@ PRODUCTS = {
     "22a3": "GH100 [H100 NVSwitch]",
     "2330": "GH100 [H100 SXM5 80GB]",
     "26b9": "AD102GL [L40S]",
+    "2901": "GB100 [B200]",
     "2941": "GB100 [HGX GB200]",
     "2bb5": "GB202GL [RTX PRO 6000 Blackwell Server Edition]",
 }
@@ -46,6 +47,7 @@ class Part(Struct, frozen=True):
     vgpu_types: dict[int, str] = {}  # of a vendor-VFIO VF
     slot: str | None = None
     pcie_serial: int = 0  # its own five bytes; 0 for none, which is also how it looks without CAP_SYS_ADMIN
+    vpd: str = ""  # its product data, which the PCI core serves with or without a driver
 
 
 _GIGABYTES = {"1eb8": 16, "20b0": 40, "2236": 24, "26b9": 48, "2bb5": 96}

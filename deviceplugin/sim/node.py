@@ -155,6 +155,7 @@ class FakeNode:
             "current_link_width": "16",
             **{f"aer_dev_{kind}": f"{total} 0" for kind, total in AER_TOTALS.items()},
             **({"sriov_totalvfs": str(part.total_vfs)} if part.total_vfs else {}),
+            **({"vpd": part.vpd} if part.vpd else {}),
             **({"boot_vga": str(int(part.boot_vga))} if part.pci_class.startswith("0300") else {}),
         }
         for name, value in attributes.items():

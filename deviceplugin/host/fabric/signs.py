@@ -3,24 +3,38 @@
 import contextlib
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from deviceplugin.files import read_regular, unless_absent
-from deviceplugin.host import sysfs
+from deviceplugin.files import read_attribute, read_regular, unless_absent
 from deviceplugin.host.paths import HostPaths
+from deviceplugin.host.snapshot import Snapshot
+from deviceplugin.text import cause
 
 _CONFIG = "usr/share/nvidia/nvswitch/fabricmanager.cfg"
 _SLOT, _ONBOARD_DEVICE = 9, 41  # SMBIOS's types
 _MOST = 1 << 20
+_FIRST_BLACKWELL, _MELLANOX = "2900", "0x15b3"
 
 
-def has_switch_bridge(paths: HostPaths) -> bool:
-    """A B200's or B300's switches are not on the PCI bus. A ConnectX leads to them, and says so in its product data."""
-    for name in sysfs.names(cards := paths.sys / "class/infiniband"):
-        with contextlib.suppress(OSError):
-            if b"SW_MNG" in read_regular(cards / name / "device/vpd", _MOST):
-                return True
+def possible_bridges(snapshot: Snapshot) -> frozenset[str]:
+    """A B200's or B300's switches are not on the PCI bus. A ConnectX leads to them, whether or not it has a driver."""
+    return snapshot.foreign if any(gpu.pci_id >= _FIRST_BLACKWELL for gpu in snapshot.gpus) else frozenset()
+
+
+def has_switch_bridge(paths: HostPaths, functions: Iterable[str]) -> bool:
+    """A bridge says so in its product data, which is slow to read. Raises OSError if an unreadable one could be it."""
+    unreadable = None
+    for directory in (f"{paths.pci_devices}/{address}" for address in sorted(functions)):
+        try:
+            with unless_absent():
+                is_connectx = read_attribute(f"{directory}/vendor") == _MELLANOX
+                if is_connectx and b"SW_MNG" in read_regular(f"{directory}/vpd", _MOST):
+                    return True
+        except OSError as error:
+            unreadable = OSError(0, f"cannot tell whether {directory} leads to NVSwitches: {cause(error)}")
+    if unreadable:
+        raise unreadable
     return False
 
 
