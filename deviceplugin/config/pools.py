@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from deviceplugin.config.schema import CardRule, Config, CordonRule, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName, digest, short_type
-from deviceplugin.host.device import Device
+from deviceplugin.host.device import GPU_CLASS, Device
 from deviceplugin.host.snapshot import NVSWITCH_CLASS
 
 
@@ -189,4 +189,4 @@ def _pool_takes_kind(selector: Selector, device: Device) -> bool:
     """A VM that asks for a GPU must not be handed a vGPU, an audio function or an NVSwitch by accident."""
     if selector.vgpu_type or device.is_vgpu:
         return bool(selector.vgpu_type) and device.is_vgpu
-    return device.pci_class.startswith("03") or bool(selector.pci_id or selector.pci_class)
+    return device.pci_class.startswith(GPU_CLASS) or bool(selector.pci_id or selector.pci_class)

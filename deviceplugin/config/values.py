@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from deviceplugin import addresses
-from deviceplugin.host.device import COMPANION_CLASSES
+from deviceplugin.host.device import COMPANION_CLASSES, GPU_CLASS
+from deviceplugin.host.snapshot import NVSWITCH_CLASS
 
 DOMAIN = "nvidia.com"
 _NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -21,7 +22,7 @@ _PCI_ID = r"(?:(?:0x)?([0-9a-f]{4}):)?(?:0x)?([0-9a-f]{4})"
 _AS_ONE_NUMBER = r"(?:0x)?(?:([0-9a-f]{4})10de|10de([0-9a-f]{4}))"  # the first is how NVIDIA's tools print it
 _HEX_CLASS = r"(?:0x)?((?:[0-9a-f]{2}){1,3})"
 _ADDRESS = r"([0-9a-f*?]{1,8}):([0-9a-f*?]{1,2}):([01*?]?[0-9a-f*?])(?:\.([0-7*?]))?"
-_CLASSES = {"gpu": "03", "nvswitch": "0680", **{name: code for code, name in COMPANION_CLASSES.items()}}
+_CLASSES = {"gpu": GPU_CLASS, "nvswitch": NVSWITCH_CLASS, **{name: code for code, name in COMPANION_CLASSES.items()}}
 
 
 class Duration(float):

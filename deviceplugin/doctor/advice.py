@@ -15,6 +15,7 @@ from deviceplugin.doctor.no_vgpu import why_no_vgpu
 from deviceplugin.doctor.platform import Advice, enable_iommu, read_text
 from deviceplugin.doctor.situation import Situation
 from deviceplugin.host import sysfs
+from deviceplugin.host.device import GPU_CLASS
 from deviceplugin.host.snapshot import NVIDIA_DRIVER
 from deviceplugin.text import some
 
@@ -44,7 +45,7 @@ _ON_NVIDIA = (
     "It may be at work on nvidia. If containers use it, exclude it. If nothing does, bind it to vfio-pci or install "
     "NVIDIA's vGPU host driver."
 )
-_CLASSES = {"01": "a disk", "02": "a NIC", "03": "another GPU"}
+_CLASSES = {"01": "a disk", "02": "a NIC", GPU_CLASS: "another GPU"}
 
 
 def advise(found: FindingStatus, case: Situation) -> Advice:

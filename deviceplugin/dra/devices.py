@@ -8,7 +8,7 @@ from deviceplugin.api.status import Kind
 from deviceplugin.cards.card import Card, Verdict
 from deviceplugin.health.finding import Finding
 from deviceplugin.holders.claims import dra_name
-from deviceplugin.host.device import COMPANION_CLASSES
+from deviceplugin.host.device import COMPANION_CLASSES, GPU_CLASS
 from deviceplugin.host.snapshot import NVSWITCH_CLASS
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def attributes_of(verdict: "Verdict | Slot", card: Card) -> Attributes:
         f"{_STANDARD}pcieRoot": next((name for name in device.bridges if name.startswith("pci")), None),
         f"{_STANDARD}numaNode": device.numa,
         "kind": device.kind.value,
-        "class": "gpu" if device.pci_class.startswith("03") else _CLASSES.get(device.pci_class, "other"),
+        "class": "gpu" if device.pci_class.startswith(GPU_CLASS) else _CLASSES.get(device.pci_class, "other"),
         "product": card.known.identity.model if card.known else None,
         "pciId": device.pci_id,
         "resource": resource.partition("/")[2],

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from deviceplugin.addresses import first_function, is_address
+from deviceplugin.host.device import GPU_CLASS
 
 NVIDIA_DRIVER = "nvidia"
 NVSWITCH_CLASS = "0680"
@@ -84,7 +85,7 @@ class Function(Struct, frozen=True, gc=False):
 
     @property
     def is_gpu(self) -> bool:
-        return self.pci_class.startswith("03") and self.physfn is None
+        return self.pci_class.startswith(GPU_CLASS) and self.physfn is None
 
     @property
     def is_card(self) -> bool:

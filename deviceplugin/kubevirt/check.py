@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from deviceplugin.api.results import Result
 from deviceplugin.api.status import OVER_DRA, Kind, MdevType, Status, VgpuType
+from deviceplugin.host.device import GPU_CLASS
 from deviceplugin.kubevirt.cr import GRACE_ANNOTATION, GRACE_GATES, HCO_V1BETA1, PCI, Cr, Entry
 from deviceplugin.kubevirt.patch import ALLOW_LIST, device_of, needed
 from deviceplugin.text import nearest, some
@@ -104,7 +105,7 @@ def _gates(cr: Cr, wanted: list[Entry], nodes: Nodes) -> Iterator[Result]:
     others = {
         one.name.removeprefix(OVER_DRA)
         for one in resources
-        if any(d.pci_class[:2] not in ("", "03") for d in one.devices)
+        if any(d.pci_class[:2] not in ("", GPU_CLASS) for d in one.devices)
     }
     if others and "HostDevices" not in cr.gates:
         evidence = f"A VM can name {some(sorted(others))} under hostDevices only with the HostDevices gate"

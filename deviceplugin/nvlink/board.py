@@ -7,6 +7,7 @@ from typing import NamedTuple
 from deviceplugin.api.saved import KnownCard, Partition
 from deviceplugin.cards.card import Cards
 from deviceplugin.cards.observations import Fabric
+from deviceplugin.host.device import GPU_CLASS
 from deviceplugin.host.fabric.messages import Answer
 from deviceplugin.text import some
 
@@ -55,7 +56,7 @@ def board_of(partitions: Sequence[Partition], said: Answer, cards: Cards) -> Boa
 
 def _may_be_on_board(known: Mapping[str, KnownCard], named: Set[str]) -> list[str]:
     """The GPUs of the models that a source has `named`. Until one has, those of any model that the node has twice."""
-    counts = Counter(card.pci_id for card in known.values() if card.pci_class.startswith("03"))
+    counts = Counter(card.pci_id for card in known.values() if card.pci_class.startswith(GPU_CLASS))
     models = named or {model for model, count in counts.items() if count > 1} or counts
     return [key for key, card in known.items() if card.pci_id in models]
 
