@@ -23,7 +23,6 @@ from tests.rig import T4, T4_1Q, Rig, eventually
 GPUS = [f"0000:{bus:02x}:00.0" for bus in range(0x10, 0x18)]
 CORDONED, CHURNED_HOST, FAULTY_HOST = "0000:20:00.0", "0000:86:00.0", "0000:af:00.0"
 VGPUS = [vgpu_id(CHURNED_HOST, index) for index in range(32)]
-ROUNDS = 10
 # The last is asyncio's retry of an accept that had no descriptor, on an admin socket that has since been replaced.
 SHORTAGE = re.compile(
     "Too many open files|can't start new thread|File too large|_start_serving.*Invalid file descriptor: -1"
@@ -158,17 +157,18 @@ class Soak:
 @click.command()
 @click.option("--short", is_flag=True, help="A tenth of the changes, restarts and kills, for CI.")
 @click.option("--seed", default=1, show_default=True)
-def main(short: bool, seed: int) -> None:
-    changes, restarts, kills = (1000, 20, 5) if short else (10_000, 200, 50)
+@click.option("--rounds", type=click.IntRange(7), default=10, show_default=True)
+def main(short: bool, seed: int, rounds: int) -> None:
+    changes, restarts, kills = (100, 2, 5) if short else (1000, 20, 50)  # the first two in each round
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         rig = Rig(Path(scratch))
         rig.errors_expected = rig.tracebacks_expected = True  # of the shortages; what they may say is checked below
         try:
             soak, usage = Soak(rig, seed), []
             # One process takes all of this, so that whatever it leaks adds up.
-            for number in range(1, ROUNDS + 1):
-                soak.change_node(changes // ROUNDS)
-                soak.restart_kubelet(restarts // ROUNDS)
+            for number in range(1, rounds + 1):
+                soak.change_node(changes)
+                soak.restart_kubelet(restarts)
                 ordeals = [soak.overflow_events, soak.stop_reading, soak.remake_plugin_dir, soak.abuse_http]
                 ordeals.insert(soak.random.randint(0, len(ordeals)), soak.run_short)
                 for ordeal in ordeals:
@@ -192,7 +192,7 @@ def main(short: bool, seed: int) -> None:
             raise
         with contextlib.redirect_stdout(None):
             rig.close()
-    click.echo(f"soak passed: {changes} changes, {restarts} kubelet restarts, {kills} SIGKILLs")
+    click.echo(f"soak passed: {changes * rounds} changes, {restarts * rounds} kubelet restarts, {kills} SIGKILLs")
 
 
 if __name__ == "__main__":
