@@ -50,9 +50,12 @@ def exists(path: str | os.PathLike[str]) -> bool:
 def stamp(path: Path | str) -> Stamp | None:
     """Differs when the file was replaced or rewritten; inode numbers alone get reused. None if it is not known."""
     try:
-        info = os.stat(path)
+        return _stamp_of(os.stat(path))
     except OSError:
         return None
+
+
+def _stamp_of(info: os.stat_result) -> Stamp:
     return info.st_ino, info.st_mtime_ns, info.st_size
 
 
@@ -80,8 +83,11 @@ def read_attribute(path: str) -> str:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes, mode: int | None = None) -> None:
-    """After a crash or a power cut the file is the old one or the new one. With no `mode`, it is private."""
+def write_atomically(path: Path, content: bytes, mode: int | None = None) -> Stamp:
+    """After a crash or a power cut the file is the old one or the new one. With no `mode`, it is private.
+
+    Returns the stamp of what was written. By then, someone else may have deleted or replaced it.
+    """
     draft = path.with_name(f".{path.name}.new")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -90,6 +96,7 @@ def write_atomically(path: Path, content: bytes, mode: int | None = None) -> Non
                 os.fchmod(file.fileno(), mode)
             file.flush()
             os.fsync(file.fileno())
+            written = _stamp_of(os.fstat(file.fileno()))
         draft.replace(path)
     except OSError:
         remove(draft)
@@ -99,6 +106,7 @@ def write_atomically(path: Path, content: bytes, mode: int | None = None) -> Non
         os.fsync(directory)
     finally:
         os.close(directory)
+    return written
 
 
 def remove(path: Path) -> None:

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,6 +8,7 @@ import msgspec
 import pytest
 
 from deviceplugin.sim import faults
+from deviceplugin.state.store import Store
 from tests.rig import GPU_A, GPU_B, HOST_A, T4, T4_2Q, eventually, opened, within
 
 
@@ -66,6 +69,17 @@ def test_state_that_vanishes_is_written_again(mixed):
     mixed.daemon.kill()
     mixed.start()
     assert mixed.reasons(GPU_A) == ["cordoned"]
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("{}")], ids=["deleted", "overwritten"])
+def test_a_file_that_is_harmed_just_as_it_is_saved_is_written_again(tmp_path, monkeypatch, harm):
+    store, file = Store(tmp_path, tmp_path), tmp_path / "state.json"
+    store.state.nvml_paused = True
+    with monkeypatch.context() as patched:  # the directory's fsync, which follows the rename, is the slow moment
+        patched.setattr(os, "fsync", lambda _: file.exists() and harm(file))
+        asyncio.run(store.save())
+    asyncio.run(store.save())
+    assert Store(tmp_path, tmp_path).state.nvml_paused
 
 
 def test_a_record_that_this_release_does_not_know_costs_only_itself(mixed):

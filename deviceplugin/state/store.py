@@ -53,7 +53,7 @@ class Store:
         self._plugin_dir = plugin_dir
         self._writing = asyncio.Lock()
         self._prompted = asyncio.Event()
-        self._on_disk: tuple[bytes, files.Stamp | None] | None = None
+        self._on_disk: tuple[bytes, files.Stamp] | None = None
         self.problem: str | None = None
         self.state = self._load()
 
@@ -89,8 +89,7 @@ class Store:
 
     def _write(self, content: bytes) -> None:
         make_directory(self._path.parent, self._plugin_dir)
-        files.write_atomically(self._path, content)
-        self._on_disk = content, files.stamp(self._path)
+        self._on_disk = content, files.write_atomically(self._path, content)
 
     def _load(self) -> State:
         try:
