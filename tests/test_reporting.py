@@ -157,6 +157,19 @@ def test_http_changes_nothing_and_outlasts_idle_and_oversized_requests(mixed):
         idler.close()
 
 
+def test_a_flood_of_scrapes_leaves_no_pile_of_threads_and_the_next_is_answered(rig):
+    for n in range(8):
+        presets.t4_host(rig.node, f"0000:{0x40 + n:02x}:00.0", 32)
+    daemon = rig.start()
+    for _ in range(20):  # in batches that fit the listener's backlog
+        for _ in range(50):
+            with socket.create_connection(("127.0.0.1", daemon.port)) as client:
+                client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert daemon.get("/healthz")[0] == 200
+        assert daemon.threads() < 200
+    assert daemon.metrics()
+
+
 def test_a_taken_port_costs_no_gpu_and_is_tried_again(mixed):
     with socket.create_server(("127.0.0.1", port := free_port())):
         daemon = mixed.spawn(f"--http-address=127.0.0.1:{port}")

@@ -10,6 +10,7 @@ import socket
 import socketserver
 import urllib.parse
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import CancelledError
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
@@ -37,6 +38,9 @@ _Routes = Mapping[str, Callable[[bool], Awaitable[Response]]]  # each is told wh
 def verdict(problem: str | None) -> Response:
     status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
     return Response(status, f"{printable(problem or 'ok')}\n".encode())
+
+
+_CROWDED_OUT = verdict("too many connections")
 
 
 class _ShortRequest(io.RawIOBase):
@@ -68,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self) -> None:
-        self._send(self.server.answer(*self.path.partition("?")[::2]))
+        self._send(self.server.answer(self.connection, *self.path.partition("?")[::2]))
 
     def do_POST(self) -> None:
         self._send(Response(HTTPStatus.METHOD_NOT_ALLOWED, b"only GET and HEAD are served\n"))
@@ -102,7 +106,7 @@ class _Server(socketserver.ThreadingTCPServer):
         self.address_family = family
         self._routes = routes
         self._loop = asyncio.get_running_loop()
-        self._open: dict[Any, None] = {}  # oldest first
+        self._open: dict[Any, asyncio.Task[Any] | None] = {}  # oldest first, each with the route that it waits for
         super().__init__(address, _Handler)
         self.socket.setblocking(False)
         self._listen()
@@ -127,7 +131,8 @@ class _Server(socketserver.ThreadingTCPServer):
     def process_request(self, request: Any, client_address: Any) -> None:
         self._open[request] = None
         for oldest in list(self._open)[:-MAX_CONNECTIONS]:  # so that idlers cannot lock a probe out
-            self._open.pop(oldest, None)
+            if route := self._open.pop(oldest, None):
+                route.cancel()  # or its thread would go on waiting, and a flood would leave thousands
             with contextlib.suppress(OSError):
                 oldest.shutdown(socket.SHUT_RDWR)
         super().process_request(request, client_address)
@@ -139,15 +144,17 @@ class _Server(socketserver.ThreadingTCPServer):
     def handle_error(self, request: Any, client_address: Any) -> None:
         _log.exception("could not serve an HTTP request")
 
-    def answer(self, path: str, query: str) -> Response:
+    def answer(self, connection: socket.socket, path: str, query: str) -> Response:
         if path not in self._routes:
             return Response(HTTPStatus.NOT_FOUND, f"try {', '.join(self._routes)}\n".encode())
-        answer = asyncio.run_coroutine_threadsafe(self._route(path, self._trusts(query)), self._loop)
+        answer = asyncio.run_coroutine_threadsafe(self._route(connection, path, self._trusts(query)), self._loop)
         try:
             return answer.result(RESPONSE_TIMEOUT)
         except TimeoutError:
             answer.cancel()
             return verdict("the daemon's loop does not answer")
+        except CancelledError:
+            return _CROWDED_OUT
 
     def _trusts(self, query: str) -> bool:
         """By the address that we listen on, never the caller's: a mesh's sidecar calls from loopback for anyone."""
@@ -156,7 +163,10 @@ class _Server(socketserver.ThreadingTCPServer):
         given = dict(urllib.parse.parse_qsl(query)).get(read_key.PARAMETER, "")
         return bool(given) and hmac.compare_digest(given.encode(), self._key)
 
-    async def _route(self, path: str, trusted: bool) -> Response:
+    async def _route(self, connection: socket.socket, path: str, trusted: bool) -> Response:
+        if connection not in self._open:
+            return _CROWDED_OUT
+        self._open[connection] = asyncio.current_task()
         return await self._routes[path](trusted)
 
 

@@ -80,10 +80,16 @@ class Web:
         return Response(HTTPStatus.OK, body, "application/json")
 
     async def _scrape(self, trusted: bool) -> Response:
-        async with self._rendering:
-            view = View(Cards(Config(), Pools(Config(), None)), {}, [], {}, {}, Samples())
-            if daemon := self.daemon:
-                cards, xids = daemon.loop.cards, +daemon.tracker.triage.xid_counts
-                counted, samples = counts(cards, daemon.state), daemon.samples.still_true(cards)
-                view = View(cards, daemon.registrations(), daemon.sources(), xids, counted, samples)
-            return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), CONTENT_TYPE)
+        await self._rendering.acquire()
+        # A rendering cannot be cut short, so it keeps its turn even if its asker is dropped.
+        rendering = asyncio.create_task(self._render(trusted))
+        rendering.add_done_callback(lambda _: self._rendering.release())
+        return await asyncio.shield(rendering)
+
+    async def _render(self, trusted: bool) -> Response:
+        view = View(Cards(Config(), Pools(Config(), None)), {}, [], {}, {}, Samples())
+        if daemon := self.daemon:
+            cards, xids = daemon.loop.cards, +daemon.tracker.triage.xid_counts
+            counted, samples = counts(cards, daemon.state), daemon.samples.still_true(cards)
+            view = View(cards, daemon.registrations(), daemon.sources(), xids, counted, samples)
+        return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), CONTENT_TYPE)
