@@ -1,5 +1,8 @@
 """The evacuator as a process."""
 
+import contextlib
+import os
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -22,10 +25,10 @@ class Evacuator:
 
     def start(self, *flags):
         self.kill()
-        self._port = free_port()
+        self.port = free_port()
         for name in self._fleet.rigs:  # these daemons do not reach the API server
             self._fleet.cluster.set_condition(name, "GPUDevicesHealthy", "False")
-        own = f"--pod-namespace={NAMESPACE}", "--config-map=memory", f"--metrics-port={self._port}"
+        own = f"--pod-namespace={NAMESPACE}", "--config-map=memory", f"--metrics-port={self.port}"
         command = [sys.executable, "-m", "deviceplugin", "evacuator", *own, "--round=100ms", "--fault-lasts=0", *flags]
         self.process = subprocess.Popen(command, env=self._fleet.environment)
 
@@ -35,7 +38,7 @@ class Evacuator:
             self.process.wait()
 
     def metric(self, name):
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{self._port}") as got:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{self.port}") as got:
             lines = got.read().decode().splitlines()
         return {line.split()[0]: float(line.split()[-1]) for line in lines if line.startswith("devicep")}[
             f"deviceplugin_{name}"
@@ -57,6 +60,17 @@ class Evacuator:
 def evacuator(fleet):
     yield (own := Evacuator(fleet))
     own.kill()
+
+
+def test_idle_clients_cannot_pile_up_threads_or_lock_the_probe_out(fleet, evacuator):
+    evacuator.start()
+    evacuator.more_rounds()
+    with contextlib.ExitStack() as idlers:
+        for count in range(200):
+            idlers.enter_context(socket.create_connection(("127.0.0.1", evacuator.port)))
+            if count % 50 == 49:  # within the listener's backlog
+                assert evacuator.metric("evacuation_stopped") == 0
+        assert len(os.listdir(f"/proc/{evacuator.process.pid}/task")) < 150
 
 
 def test_it_restarts_those_that_opted_in_after_the_fault_has_lasted(fleet, kubevirt, evacuator):

@@ -10,13 +10,9 @@ import msgspec
 
 from deviceplugin import files
 from deviceplugin.api.admin import SOCKET_NAME, Reply, Request, socket_address
+from deviceplugin.api.limits import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
 from deviceplugin.api.status import SourceState
 from deviceplugin.text import cause
-
-MAX_REQUEST = 16 << 10
-MAX_CONNECTIONS = 32
-REQUEST_TIMEOUT = 5.0
-RESPONSE_TIMEOUT = 30.0
 
 
 class AdminServer:

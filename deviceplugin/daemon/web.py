@@ -1,7 +1,6 @@
 """What the HTTP address serves."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -9,18 +8,22 @@ from http import HTTPStatus
 import msgspec
 
 from deviceplugin.api import read_key
+from deviceplugin.api.status import SourceState
 from deviceplugin.cards.card import Cards
 from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
 from deviceplugin.daemon.core import Daemon
-from deviceplugin.daemon.http import Response, listen, verdict
+from deviceplugin.http_server import Response, listen, verdict
 from deviceplugin.kubelet.lock import NodeLock
+from deviceplugin.report.log import SourceLog
 from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
 from deviceplugin.report.rules import rules_of
 from deviceplugin.report.samples import Samples
 from deviceplugin.report.status import counts
 from deviceplugin.tasks import Supervisor
+from deviceplugin.text import cause
 
+_BIND_RETRY = 1.0
 _STUCK_AFTER = 30.0  # beyond the interval
 _NEEDS_THE_KEY = (
     f"add ?{read_key.PARAMETER}= with this pod's annotation {read_key.ANNOTATION}, or upgrade kubectl gpus\n"
@@ -37,9 +40,20 @@ class Web:
         self._lock = lock
         self._rendering, self._describing = asyncio.Lock(), asyncio.Lock()
         self._rested_at = 0.0
+        self._address, self._key = address, key
+
+    async def listen(self) -> None:
+        """A port that is taken must not cost the node its GPUs, so it waits."""
         probes = {"/healthz": self._live, "/readyz": self._ready}
         reports = {"/metrics": self._scrape, "/status": self._status, "/rules": self._rules}
-        self.listen = functools.partial(listen, address, probes | reports, key)
+        (host, port), log = self._address, SourceLog()
+        while True:
+            try:
+                await listen(host, port, probes | reports, self._key)
+                return log.log_changes([SourceState("http", "working")])
+            except OSError as error:
+                log.log_changes([SourceState("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")])
+            await asyncio.sleep(_BIND_RETRY)
 
     async def _live(self, trusted: bool) -> Response:
         """Fails only where a restart helps."""

@@ -6,10 +6,10 @@ What it must remember is in a ConfigMap, and is saved before each action.
 import asyncio
 import contextlib
 import logging
-import socket
 import time
 from collections.abc import Sequence
 from datetime import datetime
+from http import HTTPStatus
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +23,7 @@ from deviceplugin.fleet.kubectl import Api, ClusterError, Json
 from deviceplugin.fleet.members import Choice, find_members
 from deviceplugin.fleet.poll import Answer, poll
 from deviceplugin.fleet.views import answered
+from deviceplugin.http_server import Response, listen
 from deviceplugin.kube.client import plain_connections
 from deviceplugin.kubevirt.objects import Vm, at, condition_of, path_of
 from deviceplugin.logs import fields
@@ -68,7 +69,7 @@ class Evacuator:
             self._counted.labels(outcome)
 
     async def run(self, port: int, interval: float) -> None:
-        prometheus.start_http_server(port, "::" if socket.has_dualstack_ipv6() else "0.0.0.0")
+        await listen("", port, {"/metrics": _metrics, "/": _metrics})
         while True:
             try:
                 async with contextlib.AsyncExitStack() as stack:
@@ -192,6 +193,10 @@ class Evacuator:
             await api.send("POST", path_of("", vm.namespace, "events"), event)
         except ClusterError as error:
             _log.warning("cannot send an event: %s", error, extra=fields(vm=str(vm)))
+
+
+async def _metrics(trusted: bool) -> Response:
+    return Response(HTTPStatus.OK, prometheus.generate_latest(), prometheus.CONTENT_TYPE_PLAIN_0_0_4)
 
 
 async def _has_opted_in(api: Api, victim: Victim) -> bool:

@@ -1,4 +1,4 @@
-"""Probes and metrics, on the standard library's server. Routes run on the daemon's loop, so a stuck loop fails them."""
+"""Probes and metrics, on the standard library's server. Routes run on the caller's loop, so a stuck loop fails them."""
 
 import asyncio
 import contextlib
@@ -16,14 +16,12 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
 from deviceplugin.api import read_key
-from deviceplugin.api.status import SourceState
-from deviceplugin.daemon.admin_server import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
-from deviceplugin.report.log import SourceLog
-from deviceplugin.text import cause, printable
+from deviceplugin.api.limits import MAX_CONNECTIONS, MAX_REQUEST, REQUEST_TIMEOUT, RESPONSE_TIMEOUT
+from deviceplugin.text import printable
 
 _log = logging.getLogger(__name__)
 
-_ACCEPT_AGAIN, _BIND_RETRY = 0.2, 1.0
+_ACCEPT_AGAIN = 0.2
 
 
 class Response(NamedTuple):
@@ -170,16 +168,9 @@ class _Server(socketserver.ThreadingTCPServer):
         return await self._routes[path](trusted)
 
 
-async def listen(address: tuple[str, int], routes: _Routes, key: str) -> None:
-    """Serves GET and HEAD from when it returns. A port that is taken must not cost the node its GPUs, so it waits."""
-    (host, port), log = address, SourceLog()
-    while True:
-        try:
-            everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
-            found = await asyncio.get_running_loop().getaddrinfo(host or everywhere, port, type=socket.SOCK_STREAM)
-            family, *_, place = min(found)  # IPv4, for a name that has both
-            _Server(family, place, routes, key)  # the loop keeps it, as a reader
-            return log.log_changes([SourceState("http", "working")])
-        except OSError as error:
-            log.log_changes([SourceState("http", "reduced", f"cannot listen on {host}:{port} ({cause(error)})")])
-        await asyncio.sleep(_BIND_RETRY)
+async def listen(host: str, port: int, routes: _Routes, key: str = "") -> None:
+    """Serves GET and HEAD from when it returns. Raises OSError."""
+    everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    found = await asyncio.get_running_loop().getaddrinfo(host or everywhere, port, type=socket.SOCK_STREAM)
+    family, *_, place = min(found)  # IPv4, for a name that has both
+    _Server(family, place, routes, key)  # the loop keeps it, as a reader
