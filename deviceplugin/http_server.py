@@ -21,6 +21,7 @@ from deviceplugin.text import printable
 
 _log = logging.getLogger(__name__)
 
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _ACCEPT_AGAIN = 0.2
 
 

@@ -13,10 +13,10 @@ from deviceplugin.cards.card import Cards
 from deviceplugin.config.pools import Pools
 from deviceplugin.config.schema import Config
 from deviceplugin.daemon.core import Daemon
-from deviceplugin.http_server import Response, listen, verdict
+from deviceplugin.http_server import METRICS_TYPE, Response, listen, verdict
 from deviceplugin.kubelet.lock import NodeLock
 from deviceplugin.report.log import SourceLog
-from deviceplugin.report.metrics import CONTENT_TYPE, Metrics, View
+from deviceplugin.report.metrics import Metrics, View
 from deviceplugin.report.rules import rules_of
 from deviceplugin.report.samples import Samples
 from deviceplugin.report.status import counts
@@ -106,4 +106,4 @@ class Web:
             cards, xids = daemon.loop.cards, +daemon.tracker.triage.xid_counts
             counted, samples = counts(cards, daemon.state), daemon.samples.still_true(cards)
             view = View(cards, daemon.registrations(), daemon.sources(), xids, counted, samples)
-        return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), CONTENT_TYPE)
+        return Response(HTTPStatus.OK, await asyncio.to_thread(self.metrics.renderer(view, trusted)), METRICS_TYPE)

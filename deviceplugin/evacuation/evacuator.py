@@ -23,7 +23,7 @@ from deviceplugin.fleet.kubectl import Api, ClusterError, Json
 from deviceplugin.fleet.members import Choice, find_members
 from deviceplugin.fleet.poll import Answer, poll
 from deviceplugin.fleet.views import answered
-from deviceplugin.http_server import Response, listen
+from deviceplugin.http_server import METRICS_TYPE, Response, listen
 from deviceplugin.kube.client import plain_connections
 from deviceplugin.kubevirt.objects import Vm, at, condition_of, path_of
 from deviceplugin.logs import fields
@@ -196,7 +196,7 @@ class Evacuator:
 
 
 async def _metrics(trusted: bool) -> Response:
-    return Response(HTTPStatus.OK, prometheus.generate_latest(), prometheus.CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(HTTPStatus.OK, prometheus.generate_latest(), METRICS_TYPE)
 
 
 async def _has_opted_in(api: Api, victim: Victim) -> bool:

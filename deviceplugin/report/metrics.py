@@ -19,7 +19,6 @@ from deviceplugin.report.samples import Samples
 from deviceplugin.telemetry import Telemetry
 from deviceplugin.text import printable
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _REPAIR_OUTCOMES = ("succeeded", "failed", "dry-run")
 
