@@ -14,8 +14,8 @@ from deviceplugin.cards.history import History
 from deviceplugin.cards.matching import cordons_after_moves, match_cards
 from deviceplugin.config.pools import Pools
 from deviceplugin.health.finding import Finding, finding
-from deviceplugin.host.device import Device
-from deviceplugin.host.snapshot import NVIDIA_DRIVER, NVSWITCH_CLASS, Function
+from deviceplugin.host.device import NVSWITCH_CLASS, Device
+from deviceplugin.host.snapshot import NVIDIA_DRIVER, Function
 from deviceplugin.host.sysfs import is_vfio_driver
 
 # By an NVSwitch's ID, how those of its board's GPUs begin. sysfs does not say which GPUs a switch connects.

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from deviceplugin.config.schema import CardRule, Config, CordonRule, Pool, Selector
 from deviceplugin.config.values import Glob, ResourceName, digest, short_type
-from deviceplugin.host.device import GPU_CLASS, Device
-from deviceplugin.host.snapshot import NVSWITCH_CLASS
+from deviceplugin.host.device import GPU_CLASS, NVSWITCH_CLASS, Device
 
 
 class _Model(NamedTuple):

@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from deviceplugin import addresses
-from deviceplugin.host.device import COMPANION_CLASSES, GPU_CLASS
-from deviceplugin.host.snapshot import NVSWITCH_CLASS
+from deviceplugin.host.device import COMPANION_CLASSES, GPU_CLASS, NVSWITCH_CLASS
 
 DOMAIN = "nvidia.com"
 _NAME = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"

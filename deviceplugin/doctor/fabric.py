@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from deviceplugin.api.results import Result, problem, unknown
 from deviceplugin.doctor.platform import read_text
 from deviceplugin.doctor.survey import Survey
+from deviceplugin.host.device import NVSWITCH_CLASS
 from deviceplugin.host.fabric import signs
-from deviceplugin.host.snapshot import NVSWITCH_CLASS
 from deviceplugin.host.sysfs import is_vfio_driver
 from deviceplugin.text import cause, some
 
@@ -18,11 +18,12 @@ def check_fabric(survey: Survey) -> Iterator[Result]:
     paths, source = survey.settings.paths, survey.source(_CHECK)
     switches = [own for own in survey.snapshot.functions.values() if own.pci_class == NVSWITCH_CLASS]
     try:
-        if not (switches or signs.has_switch_bridge(paths, signs.possible_bridges(survey.snapshot))):
-            yield Result(_CHECK, "ok", "not needed: this node has no NVSwitch, and no bridge to one")
-            return
+        has_fabric = bool(switches) or signs.has_switch_bridge(paths, signs.possible_bridges(survey.snapshot))
     except OSError as error:
         yield unknown(_CHECK, cause(error))
+        return
+    if not has_fabric:
+        yield Result(_CHECK, "ok", "not needed: this node has no NVSwitch, and no bridge to one")
         return
     if taken := [own.address for own in switches if is_vfio_driver(own.driver)]:
         evidence = f"the NVSwitches {some(taken)} are on a VFIO driver, so the host's Fabric Manager cannot use them"

@@ -8,8 +8,7 @@ from deviceplugin.api.status import Kind
 from deviceplugin.cards.card import Card, Verdict
 from deviceplugin.health.finding import Finding
 from deviceplugin.holders.claims import dra_name
-from deviceplugin.host.device import COMPANION_CLASSES, GPU_CLASS
-from deviceplugin.host.snapshot import NVSWITCH_CLASS
+from deviceplugin.host.device import COMPANION_CLASSES, GPU_CLASS, NVSWITCH_CLASS
 
 if TYPE_CHECKING:
     from deviceplugin.cards.slots import Slot

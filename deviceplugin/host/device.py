@@ -7,6 +7,7 @@ from deviceplugin.api.status import Kind
 
 COMPANION_CLASSES = {"0403": "audio", "0c03": "usb", "0c80": "ucsi"}
 GPU_CLASS = "03"  # with any subclass
+NVSWITCH_CLASS = "0680"
 
 
 # gc=False: it can be part of no cycle, and thousands of them would lengthen each collection.

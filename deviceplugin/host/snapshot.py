@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from deviceplugin.addresses import first_function, is_address
-from deviceplugin.host.device import GPU_CLASS
+from deviceplugin.host.device import GPU_CLASS, NVSWITCH_CLASS
 
 NVIDIA_DRIVER = "nvidia"
-NVSWITCH_CLASS = "0680"
 
 
 class Trouble(Struct, frozen=True):

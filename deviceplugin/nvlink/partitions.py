@@ -19,10 +19,10 @@ from deviceplugin.cards.observations import Fabric, Feedback, Observation
 from deviceplugin.config.schema import Nvlink
 from deviceplugin.config.settings import Settings
 from deviceplugin.handout.handout import Handout, Refused, Taker
+from deviceplugin.host.device import NVSWITCH_CLASS
 from deviceplugin.host.fabric import signs
 from deviceplugin.host.fabric.messages import Answer, Order
 from deviceplugin.host.helper import Helper, HelperError
-from deviceplugin.host.snapshot import NVSWITCH_CLASS
 from deviceplugin.logs import fields
 from deviceplugin.nvlink.board import Board, as_fabric, board_of, choose
 from deviceplugin.tasks import Prompt, backoff
