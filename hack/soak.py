@@ -157,7 +157,7 @@ class Soak:
 @click.command()
 @click.option("--short", is_flag=True, help="A tenth of the changes, restarts and kills, for CI.")
 @click.option("--seed", default=1, show_default=True)
-@click.option("--rounds", type=click.IntRange(7), default=10, show_default=True)
+@click.option("--rounds", type=click.IntRange(7), default=10, show_default=True, help="The check of growth needs 7.")
 def main(short: bool, seed: int, rounds: int) -> None:
     changes, restarts, kills = (100, 2, 5) if short else (1000, 20, 50)  # the first two in each round
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
