@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from deviceplugin.sim import presets
 from deviceplugin.sim.node import FakeNode
 from deviceplugin.sim.nvml import FakeNvml
 from deviceplugin.sim.tree import write
-from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_2Q, eventually
+from tests.rig import GPU_A, GPU_B, HOST_A, L40S_4Q, T4, T4_1Q, T4_2Q, eventually
 
 
 @pytest.mark.slow
@@ -105,3 +106,12 @@ def test_a_new_attribute_is_never_seen_empty(scratch):
             while not (file.exists() or writing.done()):
                 pass
             assert file.read_text() == "0\n"
+
+
+def test_pods_that_arrive_together_are_admitted_one_at_a_time(rig):
+    vgpus = presets.t4_host(rig.node, HOST_A, 8)
+    rig.start()
+    rig.expect(T4_1Q, 8, 8)
+    with ThreadPoolExecutor(len(vgpus)) as pool:
+        given = list(pool.map(lambda n: rig.kubelet.admit(f"vm{n}", {T4_1Q: 1})[0].ids[0], range(len(vgpus))))
+    assert sorted(given) == sorted(vgpus)

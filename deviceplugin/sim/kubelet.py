@@ -61,6 +61,7 @@ class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer)
         self.plugin_dir = directory.absolute() / "device-plugins"
         self._pods_socket = directory.absolute() / "pod-resources" / KUBELET_SOCKET if pod_resources else None
         self._changed = threading.Condition()
+        self._admitting = threading.Lock()  # the kubelet admits one pod at a time, in its sync loop
         self._servers: list[grpc.Server] = []
         self._running: set[str] = set()
         self.plugins: dict[str, Plugin] = {}
@@ -185,16 +186,17 @@ class FakeKubelet(rpc.RegistrationServicer, pods_rpc.PodResourcesListerServicer)
 
     def admit(self, pod: str, requests: Mapping[str, int | Sequence[str]]) -> list[Assignment]:
         """Gives one container a number of devices of each resource, or exactly the IDs named."""
-        with self._changed:
-            self.assignments = [held for held in self.assignments if held.pod in self._running]
-        uid, granted = str(uuid.uuid4()), []
-        for resource, wanted in requests.items():
-            ids = tuple(self.choose(resource, wanted) if isinstance(wanted, int) else wanted)
-            request = api.AllocateRequest(container_requests=[api.ContainerAllocateRequest(devices_ids=ids)])
-            answer = self.plugins[resource].stub.Allocate(request, timeout=_TIMEOUT)
-            granted.append(Assignment(pod, uid, resource, ids, answer.container_responses[0]))
-        self.adopt(*granted)
-        return granted
+        with self._admitting:
+            with self._changed:
+                self.assignments = [held for held in self.assignments if held.pod in self._running]
+            uid, granted = str(uuid.uuid4()), []
+            for resource, wanted in requests.items():
+                ids = tuple(self.choose(resource, wanted) if isinstance(wanted, int) else wanted)
+                request = api.AllocateRequest(container_requests=[api.ContainerAllocateRequest(devices_ids=ids)])
+                answer = self.plugins[resource].stub.Allocate(request, timeout=_TIMEOUT)
+                granted.append(Assignment(pod, uid, resource, ids, answer.container_responses[0]))
+            self.adopt(*granted)
+            return granted
 
     def adopt(self, *assignments: Assignment) -> None:
         """Records running pods, such as those that another plugin served."""
